@@ -1,0 +1,44 @@
+"""Fixtures and settings shared by every test."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import machine
+
+pytest.register_assert_rewrite("tests.oracle", "tests.compare")
+
+# Derandomised, so that a failure repeats. `make test-full` passes --hypothesis-profile=full.
+settings.register_profile(
+    "seeded",
+    max_examples=60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    # The fixtures that property tests use only select a backend, which examples can share.
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("full", settings.get_profile("seeded"), max_examples=1000)
+settings.load_profile("seeded")
+
+# Keeps idle OpenMP workers in the tests' subprocesses from spinning.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_generate_tests(metafunc):
+    if "isa" in metafunc.fixturenames:
+        metafunc.parametrize("isa", machine.cpu_isas(), indirect=True)
+
+
+@pytest.fixture
+def isa(request):
+    """Run the test once on each instruction set that this machine has."""
+    with machine.cpu_isa(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
