@@ -1,0 +1,115 @@
+#include "cpu/cache.h"
+
+#include "common/sequence.h"
+#include "cpu/elements.h"
+
+namespace sdpa::cpu {
+namespace {
+
+// Below this many elements, waking a thread costs more than it saves.
+constexpr int64_t kElementsPerWorker = 1 << 15;
+
+int64_t workers_for(const ThreadPool& pool, int64_t items, int64_t elements) {
+  return smaller(smaller(pool.threads, items), 1 + elements / kElementsPerWorker);
+}
+
+template <class Element>
+struct Row {
+  Row(const TensorView& view, int64_t batch, int64_t head, int64_t row)
+      : data(view.at<Element>(batch, head, row)), stride(view.column_stride) {}
+
+  Element& operator[](int64_t column) const { return data[column * stride]; }
+
+  Element* data;
+  int64_t stride;
+};
+
+template <class Element>
+void copy_columns(Row<Element> in, Row<Element> out, Range columns) {
+  if (in.stride == 1 && out.stride == 1 && !columns.empty()) {
+    std::memmove(&out[columns.begin], &in[columns.begin], columns.size() * sizeof(Element));
+    return;
+  }
+  for (int64_t column = columns.begin; column < columns.end; ++column) out[column] = in[column];
+}
+
+template <class Element, class Angle>
+void rotate_row(const Rotation& rotation, int64_t position, Row<Element> in, Row<Element> out,
+                int64_t dim) {
+  using Real = Accumulator<Element>;
+  const int64_t step = rotation.interleaved ? 2 : 1;
+  const int64_t gap = rotation.interleaved ? 1 : rotation.pairs;
+  for (int64_t pair = 0; pair < rotation.pairs; ++pair) {
+    const Real cos = widen(*rotation.cos.at<Angle>(position, pair));
+    const Real sin = widen(*rotation.sin.at<Angle>(position, pair));
+    const int64_t first = pair * step, second = first + gap;
+    const Real x = widen(in[first]), y = widen(in[second]);
+    out[first] = narrow<Element>(x * cos - y * sin);
+    out[second] = narrow<Element>(x * sin + y * cos);
+  }
+  copy_columns(in, out, {2 * rotation.pairs, dim});
+}
+
+// Calls visit(Element{}, Angle{}). The tables hold float32 or the rows' own type.
+template <class Visit>
+void with_types(Dtype dtype, const Rotation& rotation, const Visit& visit) {
+  const auto with_angle = [&](auto element) {
+    if (rotation.cos.dtype == dtype) return visit(element, element);
+    visit(element, float{});
+  };
+  if (dtype == Dtype::kFloat64) return with_angle(double{});
+  with_element<float>(dtype, with_angle);
+}
+
+template <class Element, class Angle>
+void append_head(const AppendParams& params, const TensorView& tokens, const TensorView& cache,
+                 int64_t head, int64_t dim, const Rotation& rotation) {
+  for (int64_t index = 0; index < params.sequences; ++index) {
+    const Sequence sequence(params, index);
+    const int64_t old_keys = sequence.keys - params.rows;  // Negative if tokens fall in padding.
+    for (int64_t key = larger(old_keys, int64_t{0}); key < sequence.keys; ++key) {
+      const Slot slot = sequence.slot(key);
+      rotate_row<Element, Angle>(rotation, sequence.first_key + key,
+                                 {tokens, index, head, key - old_keys},
+                                 {cache, slot.batch, head, slot.row}, dim);
+    }
+  }
+}
+
+}  // namespace
+
+void rotary(const RotaryParams& params, const ThreadPool& pool) {
+  const int64_t tokens = params.sequences * params.rows;
+  const int64_t workers = workers_for(pool, tokens, tokens * params.heads * params.dim);
+  with_types(params.in.dtype, params.rotation, [&](auto element, auto angle) {
+    share_out(pool, workers, tokens, [&](int64_t, int64_t token) {
+      const int64_t sequence = token / params.rows, row = token % params.rows;
+      const int64_t position = params.positions[sequence] + (params.advance ? row : 0);
+      for (int64_t head = 0; head < params.heads; ++head) {
+        rotate_row<decltype(element), decltype(angle)>(
+            params.rotation, position, {params.in, sequence, head, row},
+            {params.out, sequence, head, row}, params.dim);
+      }
+    });
+  });
+}
+
+// Workers share out heads, not sequences, so two sequences that name one slot never race for it.
+void append(const AppendParams& params, const ThreadPool& pool) {
+  const int64_t heads = params.key_heads + params.value_heads;
+  const int64_t width = params.key_heads * params.key_dim + params.value_heads * params.value_dim;
+  const int64_t workers = workers_for(pool, heads, params.sequences * params.rows * width);
+  with_types(params.key.dtype, params.rotation, [&](auto element, auto angle) {
+    const auto write = append_head<decltype(element), decltype(angle)>;
+    share_out(pool, workers, heads, [&](int64_t, int64_t head) {
+      if (head < params.key_heads) {
+        write(params, params.new_key, params.key, head, params.key_dim, params.rotation);
+      } else {
+        write(params, params.new_value, params.value, head - params.key_heads, params.value_dim,
+              {});
+      }
+    });
+  });
+}
+
+}  // namespace sdpa::cpu
