@@ -6,23 +6,22 @@ from importlib import import_module
 import torch
 
 
-def _ops():
-    import_module("sdpa")  # Late, so that tests of gen/ and the oracle need no build.
-    return torch.ops.sdpa
+def _extension():
+    return import_module("sdpa._C")  # Late, so that tests of gen/ and the oracle need no build.
 
 
 def cpu_isas():
-    return list(_ops().cpu_isas())
+    return _extension().cpu_isas()
 
 
 @contextmanager
 def cpu_isa(name):
-    before = _ops().cpu_isa()
-    _ops().select_cpu_isa(name)
+    before = _extension().cpu_isa()
+    _extension().select_cpu_isa(name)
     try:
         yield
     finally:
-        _ops().select_cpu_isa(before)
+        _extension().select_cpu_isa(before)
 
 
 @contextmanager
