@@ -1,0 +1,46 @@
+# Every target sets up $(VENV) and builds what has changed. docs/development.md explains them.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+# A copy of the requirements last installed: file times change with every checkout.
+INSTALLED := $(VENV)/requirements-dev.txt
+CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build venv demo test test-full bench lint format clean
+
+build: venv
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+venv:
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@cmp -s requirements-dev.txt $(INSTALLED) || { \
+	  $(BIN)/python -m pip install -r requirements-dev.txt && cp requirements-dev.txt $(INSTALLED); }
+
+demo: build
+	$(BIN)/python -m sdpa demo
+
+test: build
+	$(BIN)/python -m pytest $(ARGS)
+
+test-full: build
+	$(BIN)/python -m pytest -m "" --hypothesis-profile=full $(ARGS)
+
+bench: build
+	$(BIN)/python -m pytest bench --benchmark-autosave --benchmark-columns=min,median,iqr $(ARGS)
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: venv
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+clean:
+	rm -rf build dist sdpa.egg-info sdpa/*.so

@@ -1,0 +1,116 @@
+"""The wheel, the sdist and a git URL install and run outside the checkout.
+
+Environments with other torch releases take gigabytes, so they are kept between runs, in
+`$SDPA_TEST_CACHE` or else `~/.cache/sdpa`. The library itself goes into a temporary folder.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+CACHE = Path(os.environ.get("SDPA_TEST_CACHE", Path.home() / ".cache" / "sdpa"))
+OLDEST_TORCH, OLDEST_PYTHON = "2.10.0", "python3.10"
+TORCH_RELEASES = (OLDEST_TORCH, "2.13.0", "2.14.1")
+
+
+def run(*command, cwd=None, **environment):
+    result = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, f"{command}\n{result.stdout[-4000:]}\n{result.stderr[-4000:]}"
+    return result.stdout
+
+
+def works(python):
+    return (
+        shutil.which(python) and subprocess.run([python, "-V"], capture_output=True).returncode == 0
+    )
+
+
+def python_with_torch(release):
+    home = CACHE / f"torch-{release}"
+    python, ready = home / "bin" / "python", home / "ready"
+    if not ready.exists():
+        oldest = release == OLDEST_TORCH and works(OLDEST_PYTHON)
+        run(OLDEST_PYTHON if oldest else sys.executable, "-m", "venv", "--clear", home)
+        run(python, "-m", "pip", "install", f"torch=={release}", "numpy")
+        ready.touch()
+    return python
+
+
+def install_and_check(python, requirement, folder):
+    site = folder / "site"
+    run(python, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    script = Path(__file__).with_name("installed_check.py")
+    found = run(python, script, cwd=folder, PYTHONPATH=str(site))
+    assert Path(found.splitlines()[-1]) == site / "sdpa" / "__init__.py"
+    return run(python, "-m", "sdpa", "info", cwd=folder, PYTHONPATH=str(site))
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a repository of one commit, without anything that git ignores."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    copy = tmp_path_factory.mktemp("repository")
+    run("git", "init", copy)
+    run("git", "--git-dir", copy / ".git", "--work-tree", ROOT, "add", "--all", cwd=ROOT)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    run("git", *author, "commit", "--no-gpg-sign", "--message", "Snapshot", cwd=copy)
+    run("git", "checkout", ".", cwd=copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def sdist(repository, tmp_path_factory):
+    dist = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", dist, repository)
+    (archive,) = dist.iterdir()
+    return archive
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist, tmp_path_factory):
+    """Built by pip from the sdist, which is all that installing an sdist adds to a wheel."""
+    dist = tmp_path_factory.mktemp("wheel")
+    options = "--no-deps", "--no-build-isolation", "--no-cache-dir", "--wheel-dir", dist
+    run(sys.executable, "-m", "pip", "wheel", *options, sdist, cwd=dist)
+    (archive,) = dist.iterdir()
+    return archive
+
+
+def test_sdist_holds_sources_and_nothing_built(sdist):
+    with tarfile.open(sdist) as archive:
+        paths = [Path(*Path(name).parts[1:]) for name in archive.getnames() if "/" in name]
+    top_level = {path.parts[0] for path in paths}
+    assert {"setup.py", "csrc", "gen", "sdpa", "tests"} <= top_level
+    assert "build" not in top_level
+    assert not [path for path in paths if path.suffix in (".so", ".o", ".pyc")]
+
+
+def test_wheel_is_abi3_and_installs_one_import_name(wheel):
+    assert "-cp310-abi3-" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"sdpa"}
+    assert {"sdpa/_C.abi3.so", "sdpa/py.typed"} <= set(names)
+
+
+@pytest.mark.parametrize("release", TORCH_RELEASES)
+def test_one_wheel_runs_on_every_torch(wheel, release, tmp_path):
+    assert release in install_and_check(python_with_torch(release), wheel, tmp_path)
+
+
+def test_git_url_installs_with_only_the_declared_build_requirements(repository, tmp_path):
+    # pip builds in an environment of its own, against the newest torch that it finds.
+    python = python_with_torch("2.13.0")
+    install_and_check(python, f"git+{repository.as_uri()}", tmp_path)
