@@ -82,6 +82,9 @@ class Problem:
             and self.block_table is None
         )
 
+    def is_nested(self) -> bool:
+        return self.query.is_nested or self.key.is_nested or self.value.is_nested
+
     def needs_grad(self) -> bool:
         return torch.is_grad_enabled() and (
             self.query.requires_grad

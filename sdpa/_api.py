@@ -1,0 +1,170 @@
+"""The dense entry points. Each only describes its call as a `Problem`."""
+
+from typing import Any, Literal, overload
+
+from torch import SymInt, Tensor
+
+from sdpa._checks import check_tensors, check_ungrouped_heads
+from sdpa._dispatch import Explanation, attend, explain_problem
+from sdpa._problem import UNBOUNDED, Problem
+
+Window = tuple[int | None, int | None]
+Align = Literal["bottom_right", "top_left"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    `attn_mask` and `is_causal` may be given together. A row that sees no key gives zeros.
+    """
+    problem = torch_problem(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return attend(problem)[0]
+
+
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, return_lse: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, return_lse: Literal[False] = False, **options: Any
+) -> Tensor: ...
+@overload
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, *, return_lse: bool, **options: Any
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention(  # type: ignore[misc]  # the overloads abbreviate the options
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: Align = "bottom_right",
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention over `(..., heads, length, dim)` tensors. Keys and values may have fewer heads.
+
+    Args:
+        mask: Boolean (true is visible) or additive. It may require grad.
+        causal: Hides the keys after each row's position.
+        window: `(left, right)` keys that a row sees around its position. `None` is unbounded.
+        align: Whether the last row sits at the last key, or the first row at the first key.
+        scale: Multiplies the scores. The default is `dim ** -0.5`.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        alibi_slopes: `(heads,)` or `(batch, heads)`. Adds `-slope * distance`.
+        sinks: `(heads,)` logits that join each row's denominator. They may require grad.
+        dropout_p: The probability of dropping a weight.
+        return_lse: Also returns each row's differentiable log-sum-exp, `(..., heads, length)`.
+    """
+    problem = attention_problem(
+        query,
+        key,
+        value,
+        mask=mask,
+        causal=causal,
+        window=window,
+        align=align,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+    )
+    out, lse = attend(problem)
+    return out if lse is None else (out, lse)
+
+
+def explain(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Explanation:
+    """Says which backend would serve this `attention` call, and why no other. Runs no kernel."""
+    return explain_problem(attention_problem(query, key, value, **options))
+
+
+def torch_problem(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Problem:
+    """The problem that PyTorch's arguments describe."""
+    check_tensors(query, key, value)
+    if not enable_gqa:
+        check_ungrouped_heads(query, key, value)
+    problem = Problem(query, key, value, scale, attn_mask)
+    problem.dropout_p = dropout_p
+    if is_causal:
+        problem.window_right = 0
+    return problem
+
+
+def attention_problem(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: Align = "bottom_right",
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+) -> Problem:
+    """The problem that `attention`'s arguments describe."""
+    check_tensors(query, key, value)
+    if align not in ("bottom_right", "top_left"):
+        raise RuntimeError(f"align must be 'bottom_right' or 'top_left', got {align!r}")
+    left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window_sides(window)
+    return Problem(
+        query,
+        key,
+        value,
+        scale,
+        mask,
+        window_left=left,
+        window_right=0 if causal else right,
+        bottom_right=align == "bottom_right",
+        softcap=0.0 if softcap is None else softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_p=dropout_p,
+        return_lse=return_lse,
+    )
+
+
+def _window_sides(window: Window) -> tuple[int, int]:
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not (is_pair and _is_window_side(window[0]) and _is_window_side(window[1])):
+        raise RuntimeError(
+            f"window must be (left, right), each None or an integer of at least 0, got {window!r}"
+        )
+    left, right = window
+    return UNBOUNDED if left is None else left, UNBOUNDED if right is None else right
+
+
+def _is_window_side(side: object) -> bool:
+    return side is None or (isinstance(side, (int, SymInt)) and side >= 0)

@@ -1,0 +1,93 @@
+"""The derivative of a forward operator."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from sdpa._problem import Problem
+from sdpa._reference import reference_attention
+from sdpa._transforms import has_tangent, in_dual_level
+
+# In the order of the backward operator's results.
+_DIFFERENTIABLE = ("query", "key", "value", "mask", "sinks")
+_POSITIONS = [[field.name for field in fields(Problem)].index(name) for name in _DIFFERENTIABLE]
+
+
+def autograd_kernel(forward: OpOverload, backward: OpOverload) -> Callable[..., Any]:
+    """What `forward` runs on the Autograd dispatch key.
+
+    `torch.library.register_autograd` costs several times as much per call, and gives a dual tensor
+    a silently zero tangent where this raises.
+    """
+
+    def kernel(*arguments: Any) -> Any:
+        if Problem(*arguments).needs_grad() or (in_dual_level() and has_tangent(arguments)):
+            return FusedAttention.apply(*arguments, forward, backward)
+        with torch._C._AutoDispatchBelowAutograd():
+            return forward(*arguments)
+
+    return kernel
+
+
+class FusedAttention(torch.autograd.Function):
+    """Its inputs are the operator's arguments, then the two operators."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        *arguments, forward, ctx.backward_op = inputs
+        with torch._C._AutoDispatchBelowAutograd():
+            out, row_max, row_sum = forward(*arguments)
+        tensors = [value if isinstance(value, Tensor) else None for value in arguments]
+        ctx.scalars = [None if isinstance(value, Tensor) else value for value in arguments]
+        ctx.save_for_backward(out, row_max, row_sum, *tensors)
+        ctx.mark_non_differentiable(row_sum)
+        ctx.set_materialize_grads(False)
+        return out, row_max, row_sum
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        grad_out, grad_lse, _ = upstream
+        out, row_max, row_sum, *tensors = ctx.saved_tensors
+        arguments = [s if t is None else t for s, t in zip(ctx.scalars, tensors, strict=True)]
+        # The dispatcher leaves out trailing arguments that have their defaults.
+        wanted = [at < len(arguments) and ctx.needs_input_grad[at] for at in _POSITIONS]
+        if grad_out is None:
+            grad_out = torch.zeros_like(out)
+
+        if torch.is_grad_enabled() or in_dual_level():
+            grads = _differentiable_grads(Problem(*arguments), wanted, grad_out, grad_lse)
+        else:
+            needs_mask_grad = wanted[_DIFFERENTIABLE.index("mask")]
+            grads = ctx.backward_op(
+                grad_out, grad_lse, out, row_max, row_sum, needs_mask_grad, *arguments
+            )
+
+        by_input: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+        for at, grad, is_wanted in zip(_POSITIONS, grads, wanted, strict=True):
+            if is_wanted:
+                by_input[at] = grad
+        return tuple(by_input)
+
+
+def _differentiable_grads(
+    problem: Problem, wanted: list[bool], grad_out: Tensor, grad_lse: Tensor | None
+) -> list[Tensor | None]:
+    """Gradients through the reference formula, for a backward that is itself differentiated."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = []
+        for name, is_wanted in zip(_DIFFERENTIABLE, wanted, strict=True):
+            if is_wanted:
+                # A view of its own keeps each role's gradient apart when they share a tensor.
+                inputs.append(getattr(problem, name)[...])
+                setattr(problem, name, inputs[-1])
+        out, lse = reference_attention(problem)
+    outputs, upstream = [out], [grad_out]
+    if grad_lse is not None and lse.requires_grad:
+        outputs, upstream = [out, lse], [grad_out, grad_lse]
+    grads = iter(torch.autograd.grad(outputs, inputs, upstream, create_graph=create_graph))
+    return [next(grads) if is_wanted else None for is_wanted in wanted]

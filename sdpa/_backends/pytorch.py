@@ -1,0 +1,80 @@
+"""PyTorch's own attention, for what no kernel of ours serves."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sdpa._backends.base import Backend
+from sdpa._problem import UNBOUNDED, Problem, Result
+from sdpa._reference import inside_window, repeat_heads
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def why_not(self, problem: Problem) -> str | None:
+        placed = problem.batch_offset or problem.head_offset or problem.row_offset
+        fixed_pattern = problem.seed is not None or placed or problem.key_offset
+        for feature, is_used in (
+            ("softcap", problem.softcap),
+            ("alibi_slopes", problem.alibi_slopes is not None),
+            ("sinks", problem.sinks is not None),
+            ("return_lse", problem.return_lse),
+            ("per-sequence lengths", problem.has_sequences()),
+            ("float32 partial results", problem.wide_results),
+            ("a given dropout pattern", problem.dropout_p and fixed_pattern),
+        ):
+            if is_used:
+                return f"cannot express {feature}"
+        if problem.is_nested() and _has_window(problem) and not _is_causal_flag(problem):
+            return "takes nested tensors only with no window, or causal with align='top_left'"
+        return None
+
+    def run(self, problem: Problem) -> Result:
+        query, key, value, mask = problem.query, problem.key, problem.value, problem.mask
+        is_causal = _is_causal_flag(problem)
+        if _has_window(problem) and not is_causal:
+            mask = _hide(mask, inside_window(problem))
+        if mask is not None and mask.is_floating_point() and query.dtype == torch.float64:
+            mask = mask.double()  # Its CPU kernel misreads a float32 mask beside float64.
+        heads = query.size(-3) if query.dim() > 2 else 1
+        if not problem.is_nested() and key.shape[1] != value.shape[1]:
+            key, value = repeat_heads(key, heads), repeat_heads(value, heads)
+        grouped = bool(key.dim() > 3 and key.size(1) != heads)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            mask,
+            problem.dropout_p,
+            is_causal,
+            scale=problem.scale,
+            enable_gqa=grouped,
+        )
+        return out, None
+
+
+def _has_window(problem: Problem) -> bool:
+    return problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
+
+
+def _is_causal_flag(problem: Problem) -> bool:
+    """Whether `is_causal=True` says what the window says, sparing a mask."""
+    if problem.window_left != UNBOUNDED or problem.window_right != 0 or problem.diagonal != 0:
+        return False
+    if problem.is_nested():
+        return not problem.bottom_right
+    # PyTorch hides keys before it scales, which a scale of zero or below undoes.
+    if problem.mask is not None or (problem.scale is not None and problem.scale <= 0):
+        return False
+    return bool(not problem.bottom_right or problem.query.shape[2] == problem.key.shape[2])
+
+
+def _hide(mask: Tensor | None, visible: Tensor) -> Tensor:
+    if mask is None:
+        return visible
+    return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -math.inf)
+
+
+TORCH = TorchBackend()

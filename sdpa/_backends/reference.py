@@ -1,0 +1,22 @@
+"""The last resort: the plain formula, on any device."""
+
+from sdpa._backends.base import Backend
+from sdpa._dropout import ensure_seed
+from sdpa._problem import Problem, Result
+from sdpa._reference import reference_attention
+
+
+class ReferenceBackend(Backend):
+    name = "reference"
+
+    def why_not(self, problem: Problem) -> str | None:
+        return "takes no nested tensors" if problem.is_nested() else None
+
+    def run(self, problem: Problem) -> Result:
+        if problem.dropout_p:
+            ensure_seed(problem)
+        out, lse = reference_attention(problem)
+        return out, lse if problem.return_lse else None
+
+
+REFERENCE = ReferenceBackend()
