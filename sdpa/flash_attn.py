@@ -1,0 +1,305 @@
+"""The functions of flash-attn 2.8, with its argument order, layouts and meaning.
+
+Replace `from flash_attn import ...` with `from sdpa.flash_attn import ...`. Causal masks, windows
+and ALiBi are aligned to the bottom right. docs/flash-attn.md lists the few deliberate differences.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa import _cache, _dispatch
+from sdpa._flash_layout import (
+    DENSE,
+    INTEGERS,
+    PAGED,
+    check_indices,
+    check_layout,
+    dense_problem,
+    is_int64,
+    run,
+    set_scoring,
+    varlen_problem,
+    without_autocast,
+)
+from sdpa._problem import UNBOUNDED, Problem
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over (batch, length, heads, dim) tensors; `k` and `v` may have fewer heads.
+
+    Returns `out`, shaped like `q`. With `return_attn_probs` it returns `(out, lse, None)`, where
+    the LSE is (batch, heads, length).
+    """
+    problem = dense_problem(q, k, v)
+    set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _run_differentiable(problem, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with `kv` of shape (batch, length, 2, heads, dim)."""
+    check_layout(("batch", "length", 2, "heads", "dim"), kv=kv)
+    k, v = kv.unbind(2)
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with `qkv` of shape (batch, length, 3, heads, dim)."""
+    check_layout(("batch", "length", 3, "heads", "dim"), qkv=qkv)
+    q, k, v = qkv.unbind(2)
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attention over sequences packed end to end in (total, heads, dim) tensors.
+
+    Sequence `s` owns tokens `cu_seqlens[s]` up to `cu_seqlens[s + 1]`; the offsets are int32. With
+    `block_table`, `k` and `v` are (pages, page, heads, dim), and no kernel has a backward pass.
+
+    Returns `out`, shaped like `q`. With `return_attn_probs` it returns `(out, lse, None)`, where
+    the LSE is (heads, total).
+    """
+    check_layout(("sequences + 1",), cu_seqlens_k=cu_seqlens_k)
+    problem = varlen_problem(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table
+    )
+    set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _run_differentiable(problem, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with `kv` of shape (total, 2, heads, dim)."""
+    check_layout(("total", 2, "heads", "dim"), kv=kv)
+    k, v = kv.unbind(1)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with `qkv` of shape (total, 3, heads, dim)."""
+    check_layout(("total", 3, "heads", "dim"), qkv=qkv)
+    q, k, v = qkv.unbind(1)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Appends `k` and `v` to a cache in place, if they are given, and attends to the cache.
+
+    `q`, `k` and `v` are (batch, length, heads, dim). A cache is (entries, capacity, heads, dim),
+    or (pages, page, heads, dim) with `block_table`. A sequence uses the slots from `cache_leftpad`
+    up to `cache_seqlens`, where its new tokens go; `cache_seqlens` itself is not updated.
+
+    The rotary tables are (positions, rotary dim / 2). They turn new keys by their slot. Query row
+    `i` is at `cache_seqlens + i` if causal or windowed, and at `cache_seqlens` otherwise.
+
+    Returns `out`, or `(out, lse)` with `return_softmax_lse`. Neither has a gradient.
+    """
+    check_layout(DENSE, q=q)
+    check_layout(DENSE if block_table is None else PAGED, k_cache=k_cache, v_cache=v_cache)
+    batch = q.shape[0]
+    if isinstance(cache_seqlens, INTEGERS):
+        cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int32)
+    check_indices(
+        (batch,),
+        q,
+        cache_seqlens=cache_seqlens,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+    )
+    check_indices((batch, "pages per sequence"), q, block_table=block_table)
+    _check_new_tokens(batch, k, v, rotary_cos, rotary_sin, cache_seqlens)
+    if cache_batch_idx is not None and block_table is not None:
+        raise RuntimeError("cache_batch_idx must be None when block_table is given")
+    if not (is_int64(num_splits) and num_splits >= 0):
+        raise RuntimeError(f"num_splits must be an integer of at least 0, got {num_splits!r}")
+
+    # Autocast would copy the whole cache at every step.
+    with torch.no_grad(), without_autocast(q.device):
+        problem = Problem(
+            q.transpose(1, 2),
+            k_cache.transpose(1, 2),
+            v_cache.transpose(1, 2),
+            key_starts=cache_leftpad,
+            key_ends=cache_seqlens,
+            cache_index=cache_batch_idx,
+            block_table=block_table,
+            num_splits=num_splits,
+            return_lse=return_softmax_lse,
+        )
+        set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
+        if cache_batch_idx is None and block_table is None:
+            problem.key = _first_entries("k_cache", problem.key, batch)
+            problem.value = _first_entries("v_cache", problem.value, batch)
+
+        if k is not None:
+            _dispatch.validate(problem)
+            if rotary_cos is not None:
+                advance = problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
+                problem.query = _cache.ROTARY(
+                    q, rotary_cos, rotary_sin, cache_seqlens, rotary_interleaved, advance
+                ).transpose(1, 2)
+            problem.key_ends = _cache.APPEND(
+                k_cache, v_cache, k, v, cache_seqlens, cache_leftpad, cache_batch_idx, block_table,
+                rotary_cos, rotary_sin, rotary_interleaved,
+            )  # fmt: skip
+            if not torch.compiler.is_compiling():
+                torch.autograd.graph.increment_version((k_cache, v_cache))
+        out, lse = run(problem)
+    return (out, lse) if return_softmax_lse else out
+
+
+def _run_differentiable(
+    problem: Problem, dropout_p: float, deterministic: bool, return_attn_probs: bool
+) -> Any:
+    problem.dropout_p = dropout_p
+    problem.deterministic = deterministic
+    problem.return_lse = return_attn_probs
+    out, lse = run(problem)
+    return (out, lse, None) if return_attn_probs else out
+
+
+def _check_new_tokens(
+    batch: int,
+    k: Tensor | None,
+    v: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    cache_seqlens: Tensor | None,
+) -> None:
+    if k is not None or v is not None:
+        check_layout((batch, *DENSE[1:]), k=k, v=v)
+        if cache_seqlens is None:
+            raise RuntimeError("cache_seqlens must say where to append k and v, got None")
+    if rotary_cos is not None or rotary_sin is not None:
+        check_layout(("positions", "rotary dim / 2"), rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+        if k is None:
+            raise RuntimeError("rotary_cos and rotary_sin need new k and v, got None")
+
+
+def _first_entries(name: str, cache: Tensor, batch: int) -> Tensor:
+    if cache.shape[0] < batch:
+        raise RuntimeError(
+            f"{name} must have an entry for each of {batch} sequences, got {cache.shape[0]}"
+        )
+    return cache if cache.shape[0] == batch else cache[:batch]

@@ -1,0 +1,129 @@
+"""The docs tell the truth: their examples run, and the feature table agrees with the dispatcher."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import sdpa
+from sdpa import _dispatch
+from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from tests.compare import DTYPES
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\[([^\]]*)\]\([^)]*\)")
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(read(page))], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    """A page's `python` blocks run in order, in one namespace. Other fences are not run."""
+    monkeypatch.chdir(tmp_path)
+    text, namespace = read(page), {"__name__": "example"}
+    try:
+        for example in EXAMPLE.finditer(text):
+            lines_above = "\n" * text.count("\n", 0, example.start(1))  # For true line numbers.
+            exec(compile(lines_above + example[1], str(page), "exec"), namespace)
+    finally:
+        sdpa.deactivate()
+
+
+def feature_table():
+    """{feature: {backend: "yes" or "no"}}"""
+    lines = [line for line in read(ROOT / "docs/features.md").splitlines() if line.startswith("|")]
+    header, _, *rows = (
+        [LINK.sub(r"\1", cell).strip(" `") for cell in line.strip("|").split("|")] for line in lines
+    )
+    return {feature: dict(zip(header[1:], cells, strict=True)) for feature, *cells in rows}
+
+
+def learned(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def int32(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def dense(dtype=torch.float32, kv_heads=2, value_dim=8, **options):
+    shapes = (1, 2, 3, 8), (1, kv_heads, 5, 8), (1, kv_heads, 5, value_dim)
+    results = sdpa.attention(*(learned(*shape, dtype=dtype) for shape in shapes), **options)
+    (results[1] if options.get("return_lse") else results).sum().backward()
+    for option in options.values():
+        assert not getattr(option, "requires_grad", False) or option.grad is not None
+
+
+def packed(*key_shape, **options):
+    tensors = learned(4, 2, 8), learned(*key_shape), learned(*key_shape)
+    offsets = int32(0, 1, 4)
+    flash_attn_varlen_func(*tensors, offsets, offsets, 3, 3, **options).sum().backward()
+
+
+def cached(**options):
+    q, k, v = torch.randn(3, 1, 1, 2, 8)
+    flash_attn_with_kvcache(q, *torch.zeros(2, 2, 4, 2, 8), k, v, cache_seqlens=2, **options)
+
+
+def nested():
+    parts = [torch.randn(length, 2, 8) for length in (3, 5)]
+    tensor = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
+    sdpa.attention(tensor, tensor, tensor)
+
+
+USES = {
+    "float32, bfloat16, float16 and float64": lambda: [dense(dtype) for dtype in DTYPES],
+    "Causal, either alignment": lambda: [
+        dense(causal=True, align=align) for align in ("top_left", "bottom_right")
+    ],
+    "Sliding window": lambda: dense(window=(1, 1)),
+    "Grouped heads": lambda: dense(kv_heads=1),
+    "Separate value dim": lambda: dense(value_dim=16),
+    "Boolean mask": lambda: dense(mask=torch.rand(3, 5) < 0.7),
+    "Additive mask, with its gradient": lambda: dense(mask=learned(3, 5)),
+    "Dropout": lambda: dense(dropout_p=0.5),
+    "Softcap": lambda: dense(softcap=2.0),
+    "ALiBi": lambda: dense(alibi_slopes=torch.rand(2)),
+    "Gradient of ALiBi slopes": lambda: dense(alibi_slopes=learned(2)),
+    "Sinks, with their gradient": lambda: dense(sinks=learned(2)),
+    "LSE, with its gradient": lambda: dense(return_lse=True),
+    "Variable lengths, with gradients": lambda: packed(4, 2, 8),
+    "KV cache": cached,
+    "Rotary embedding": lambda: cached(rotary_cos=torch.rand(4, 4), rotary_sin=torch.rand(4, 4)),
+    "Batch index and left padding": lambda: cached(
+        cache_batch_idx=int32(1), cache_leftpad=int32(1)
+    ),
+    "Paged cache": lambda: cached(block_table=int32([1, 0])),
+    "Gradients through pages": lambda: packed(2, 4, 2, 8, block_table=int32([1], [0])),
+    "Nested tensors": nested,
+}
+
+
+def serves(backend, use):
+    try:
+        with sdpa.backend(backend):
+            use()
+    except RuntimeError as error:
+        if "forced backend cannot serve" not in str(error):
+            raise
+        return "no"
+    return "yes"
+
+
+def test_the_feature_table_has_every_feature_and_the_backends_in_order():
+    table = feature_table()
+    assert list(table) == list(USES)
+    assert list(table["Dropout"]) == [backend.name for backend in _dispatch.PREFERENCE]
+
+
+@pytest.mark.parametrize("feature", USES)
+def test_the_feature_table_agrees_with_the_dispatcher(feature):
+    claims = feature_table()[feature]
+    assert {backend: serves(backend, USES[feature]) for backend in claims} == claims
