@@ -1,5 +1,6 @@
 """The dense entry points. Each only describes its call as a `Problem`."""
 
+from numbers import Integral
 from typing import Any, Literal, overload
 
 from torch import SymInt, Tensor
@@ -111,10 +112,15 @@ def torch_problem(
     check_tensors(query, key, value)
     if not enable_gqa:
         check_ungrouped_heads(query, key, value)
+    if scale is not None and isinstance(scale, Tensor) and not (scale.dim() or scale.requires_grad):
+        scale = scale.item()  # As PyTorch does.
     problem = Problem(query, key, value, scale, attn_mask)
     problem.dropout_p = dropout_p
     if is_causal:
         problem.window_right = 0
+    # By name, because importing `torch.nn.attention.bias` imports the whole compiler.
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+        _translate_causal_bias(problem, attn_mask)
     return problem
 
 
@@ -156,6 +162,14 @@ def attention_problem(
     )
 
 
+def _translate_causal_bias(problem: Problem, bias: Any) -> None:
+    """A `CausalBias` holds no data: it stands for a causal window."""
+    if problem.window_right == 0:
+        raise RuntimeError("is_causal must be False when attn_mask is a CausalBias, got True")
+    problem.mask, problem.window_right = None, 0
+    problem.bottom_right = bias.variant.name == "LOWER_RIGHT"
+
+
 def _window_sides(window: Window) -> tuple[int, int]:
     is_pair = isinstance(window, (tuple, list)) and len(window) == 2
     if not (is_pair and _is_window_side(window[0]) and _is_window_side(window[1])):
@@ -167,4 +181,4 @@ def _window_sides(window: Window) -> tuple[int, int]:
 
 
 def _is_window_side(side: object) -> bool:
-    return side is None or (isinstance(side, (int, SymInt)) and side >= 0)
+    return side is None or (isinstance(side, (int, SymInt, Integral)) and not side < 0)

@@ -1,6 +1,7 @@
 """Differentiable tensor code between a caller's problem and what an operator takes."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -54,9 +55,19 @@ def _widen(tensor: Tensor, dim: int) -> Tensor:
     return tensor if tensor.shape[3] == dim else pad(tensor, (0, dim - tensor.shape[3]))
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    is_on = _is_autocast_on(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
+def _is_autocast_on(device: str) -> bool:
+    # Asking about meta raises, and torch 2.10 cannot trace `is_autocast_available`.
+    return device != "meta" and torch.is_autocast_enabled(device)
+
+
 def _autocast(problem: Problem) -> None:
     device = problem.query.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if not _is_autocast_on(device):
         return
     dtype = torch.get_autocast_dtype(device)
     problem.query = _cast_if_eligible(problem.query, dtype)

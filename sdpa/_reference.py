@@ -1,11 +1,11 @@
 """Attention straight from the formula: differentiable to any order, in quadratic memory."""
 
 import math
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
+from sdpa._composite import without_autocast
 from sdpa._dropout import kept_weights
 from sdpa._layout import in_order_of
 from sdpa._problem import UNBOUNDED, Problem, accumulation_dtype
@@ -14,9 +14,7 @@ from sdpa._sequences import split_sequences
 
 def reference_attention(problem: Problem) -> tuple[Tensor, Tensor]:
     """`(out, lse)` of a normalised problem, which has its seed if it needs one."""
-    device = problem.query.device.type
-    can_autocast = torch.amp.is_autocast_available(device)
-    with torch.autocast(device, enabled=False) if can_autocast else nullcontext():
+    with without_autocast(problem.query.device):
         if problem.has_sequences():
             parts = [_dense_attention(part) for part in split_sequences(problem)]
             dim = 0 if problem.cu_seqlens_q is None else 2

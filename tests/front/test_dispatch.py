@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import sdpa
 from sdpa import _dispatch
@@ -71,6 +72,15 @@ def test_nested_tensors_go_to_pytorch():
         assert_close(got, oracle.attention(part, part, part))
     with pytest.raises(RuntimeError, match=r"no backend can.*cannot express softcap"):
         sdpa.attention(tokens, tokens, tokens, softcap=1.0)
+
+
+@pytest.mark.parametrize(
+    "bias, align", [(causal_upper_left, "top_left"), (causal_lower_right, "bottom_right")]
+)
+def test_a_causal_bias_stays_on_our_kernel(on_cpu, bias, align):
+    inputs = qkv(7, 9)
+    out = sdpa.scaled_dot_product_attention(*inputs, bias(7, 9))
+    assert_close(out, oracle.attention(*inputs, causal=True, align=align))
 
 
 def test_learned_slopes_get_their_gradient_from_the_reference():

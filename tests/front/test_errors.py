@@ -1,6 +1,7 @@
 """Bad input gets the same clear error whichever backend is asked."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -54,3 +55,11 @@ def test_pytorchs_signature_groups_heads_only_on_request():
         sdpa.scaled_dot_product_attention(**GOOD)
     out = sdpa.scaled_dot_product_attention(**GOOD, enable_gqa=True)
     torch.testing.assert_close(out, GOOD["query"])
+
+
+def test_pytorchs_signature_takes_a_constant_tensor_as_scale():
+    query = torch.randn(2, 5, 8)
+    attend = partial(sdpa.scaled_dot_product_attention, query, query, query)
+    assert torch.equal(attend(scale=torch.tensor(0.5)), attend(scale=0.5))
+    with pytest.raises(RuntimeError, match="scale must be a number or None, got Tensor"):
+        attend(scale=torch.tensor(0.5, requires_grad=True))

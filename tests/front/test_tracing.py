@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import sdpa
 from sdpa._problem import Problem
@@ -71,21 +70,19 @@ def test_problem_mirrors_the_schema():
         assert default == argument.default_value, argument.name
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.slow)])
 def test_one_graph_serves_every_length(backend):
     def layer(attend, query, key, value, mask, sinks):
         options = {"causal": True, "window": (4, None), "softcap": 5.0, "return_lse": True}
         out, lse = attend(query.transpose(1, 2), key, value, mask=mask, sinks=sinks, **options)
         return out * lse[..., None]
 
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = compile_whole(partial(layer, sdpa.attention), backend=counter, dynamic=True)
+    compiled = compile_whole(partial(layer, sdpa.attention), dynamic=True)
     for rows, keys in ((7, 9), (13, 13), (21, 11)):
         key, value = randn(2, 3, keys, 8), randn(2, 3, keys, 8)
         inputs = randn(2, rows, 6, 8), key, value, randn(rows, keys), randn(6)
-        with sdpa.backend(backend):
+        with sdpa.backend(backend), torch._dynamo.config.patch(error_on_recompile=True):
             assert_same_function(compiled, partial(layer, oracle.attention), inputs)
-    assert counter.frame_count == 1
 
 
 def test_compiled_code_follows_the_forced_backend():
@@ -136,3 +133,18 @@ def test_exported_program_keeps_lengths_free_and_has_gradients(on_cpu):
     with operator_calls() as calls:
         assert_same_function(program.module(), partial(oracle.attention, causal=True), qkv(12, 5))
     assert {FORWARD, BACKWARD} <= names(calls)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_key_length_read_from_data(on_cpu, strict):
+    class Step(torch.nn.Module):
+        def forward(self, query, key, value, length):
+            keys = length.item()
+            torch._check(keys >= 1)
+            torch._check(keys <= key.shape[2])
+            return sdpa.attention(query, key[:, :, :keys], value[:, :, :keys], causal=True)
+
+    query, key, value = qkv(2, 9)
+    program = torch.export.export(Step(), (query, key, value, torch.tensor(4)), strict=strict)
+    want = oracle.attention(query, key[:, :, :6], value[:, :, :6], causal=True)
+    assert_close(program.module()(query, key, value, torch.tensor(6)), want)
