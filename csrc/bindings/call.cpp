@@ -1,0 +1,258 @@
+#include "bindings/call.h"
+
+#include <cmath>
+
+#include "common/range.h"
+
+namespace sdpa::bindings {
+namespace {
+
+// Positions and offsets stay below this, so that no sum of a few overflows.
+constexpr int64_t kFarthest = int64_t{1} << 48;
+
+void check_between(const char* name, int64_t value, int64_t least, int64_t most) {
+  SDPA_CHECK(least <= value && value <= most, name, " must be between ", least, " and ", most,
+             ", got ", value);
+}
+
+int64_t window_side(const char* name, int64_t size) {
+  SDPA_CHECK(size >= -1, name, " must be -1 (unbounded) or more, got ", size);
+  return size == -1 ? Window::kUnbounded : smaller(size, Window::kUnbounded);
+}
+
+void check_divides_heads(const Argument& grouped, int64_t heads) {
+  const int64_t own = grouped.sizes[1];
+  SDPA_CHECK(heads == 0 || (own > 0 && heads % own == 0), "the number of ", grouped.name,
+             " heads must divide the query's ", heads, ", got ", own);
+}
+
+TensorView writable(const Tensor& result, int rank, bool zeroed = false) {
+  if (zeroed) TORCH_ERROR_CODE_CHECK(aoti_torch_zero_(result.get()));
+  return Argument("a result", result, rank).mutable_view();
+}
+
+// A (heads,) tensor, indexed by the view's second dimension.
+TensorView by_head(TensorView vector) {
+  std::swap(vector.batch_stride, vector.head_stride);
+  return vector;
+}
+
+bool spans(const int32_t* offsets, int64_t sequences, int64_t total) {
+  return offsets[0] == 0 && offsets[sequences] == total;
+}
+
+}  // namespace
+
+Call::Call(const AttentionArguments& arguments, ForwardParams& params)
+    : arguments_(arguments),
+      query_("query", arguments.query, 4),
+      key_("key", arguments.key, 4, query_),
+      value_("value", arguments.value, 4, query_),
+      wide_dtype_(accumulation_dtype(query_.dtype)),
+      result_dtype_(arguments.wide_results ? wide_dtype_ : query_.dtype),
+      tables_(query_) {
+  read_inputs(params);
+  read_sequences(params);
+  read_score_options(params);
+  read_dropout(params.dropout);
+  check_between("num_splits", arguments.num_splits, 0, INT32_MAX);
+  params.num_splits = arguments.num_splits;
+  params.needs_grad = arguments.needs_grad;
+}
+
+void Call::read_inputs(ForwardParams& params) const {
+  query_.check_dtype(
+      {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half, ScalarType::Double});
+  key_.check_dtype({query_.dtype});
+  value_.check_dtype({query_.dtype});
+  params.heads = query_.sizes[1];
+  params.rows = query_.sizes[2];
+  params.key_dim = query_.sizes[3];
+  params.key_batches = key_.sizes[0];
+  params.key_heads = key_.sizes[1];
+  params.keys = key_.sizes[2];
+  params.value_heads = value_.sizes[1];
+  params.value_dim = value_.sizes[3];
+  key_.check_shape({params.key_batches, params.key_heads, params.keys, params.key_dim},
+                   "(batch, key heads, keys, the query's dim)");
+  value_.check_shape({params.key_batches, params.value_heads, params.keys, params.value_dim},
+                     "(the key's batch, value heads, the key's length, value dim)");
+  check_divides_heads(key_, params.heads);
+  check_divides_heads(value_, params.heads);
+  check_between("the number of keys", params.keys, 0, kFarthest);
+  params.query = query_.view();
+  params.key = key_.view();
+  params.value = value_.view();
+}
+
+void Call::read_sequences(ForwardParams& params) {
+  const AttentionArguments& given = arguments_;
+  SequenceTables& tables = params.tables;
+  params.sequences = query_.sizes[0];
+  if (given.cu_seqlens_q) {
+    SDPA_CHECK(query_.sizes[0] == 1, "with cu_seqlens_q the query's batch must be 1, got ",
+               query_.sizes[0]);
+    int64_t offsets = -1;
+    tables.cu_seqlens_q = tables_.read("cu_seqlens_q", given.cu_seqlens_q, offsets);
+    SDPA_CHECK(offsets > 0, "cu_seqlens_q must hold at least one offset, got none");
+    params.sequences = offsets - 1;
+  }
+  int64_t offsets = params.sequences + 1, pages = -1;
+  tables.cu_seqlens_k = tables_.read("cu_seqlens_k", given.cu_seqlens_k, offsets);
+  tables.key_starts = tables_.read("key_starts", given.key_starts, params.sequences);
+  tables.key_ends = tables_.read("key_ends", given.key_ends, params.sequences);
+  tables.cache_index = tables_.read("cache_index", given.cache_index, params.sequences);
+  tables.block_table = tables_.read("block_table", given.block_table, params.sequences, pages);
+  tables.pages_per_sequence = larger(pages, 0);
+
+  SDPA_CHECK(!tables.cache_index || !(tables.cu_seqlens_k || tables.block_table),
+             "cache_index cannot be combined with cu_seqlens_k or block_table");
+  if (!tables.cache_index && !tables.block_table) {
+    const int64_t batch = tables.cu_seqlens_k ? 1 : params.sequences;
+    SDPA_CHECK(params.key_batches == batch, "the key's batch must be ", batch,
+               tables.cu_seqlens_k ? " with cu_seqlens_k" : ", one entry per sequence", ", got ",
+               params.key_batches);
+  }
+  check_between("max_rows", given.max_rows, 0, kFarthest);
+  check_between("max_keys", given.max_keys, 0, kFarthest);
+  const int64_t slots = params.keys * (tables.block_table ? tables.pages_per_sequence : 1);
+  params.max_rows =
+      tables.cu_seqlens_q && given.max_rows ? smaller(given.max_rows, params.rows) : params.rows;
+  params.max_keys = tables.cu_seqlens_k && given.max_keys ? smaller(given.max_keys, slots) : slots;
+
+  const bool trimmed = tables.key_starts || tables.key_ends;
+  if (!(trimmed || tables.cu_seqlens_q || tables.cu_seqlens_k || tables.cache_index ||
+        tables.block_table))
+    return;
+  SDPA_CHECK(
+      !given.mask,
+      "mask cannot be combined with cu_seqlens, key_starts, key_ends, cache_index or block_table");
+  const bool readable = query_.device_type == aoti_torch_device_type_cpu();
+  if (readable) check_table_values(params);
+  const auto owns_all = [&](const int32_t* offsets, int64_t total) {
+    return !offsets || (readable && spans(offsets, params.sequences, total));
+  };
+  owns_all_rows_ = owns_all(tables.cu_seqlens_q, params.rows);
+  owns_all_keys_ = owns_all(tables.cu_seqlens_k, params.keys) && !trimmed;
+}
+
+void Call::read_score_options(ForwardParams& params) const {
+  const AttentionArguments& given = arguments_;
+  params.scale = given.scale;
+  SDPA_CHECK(given.softcap >= 0 && std::isfinite(given.softcap),
+             "softcap must be positive and finite, or 0 for none, got ", given.softcap);
+  params.softcap = given.softcap;
+  check_between("diagonal", given.diagonal, -kFarthest, kFarthest);
+  params.window = {window_side("window_left", given.window_left),
+                   window_side("window_right", given.window_right), given.diagonal,
+                   given.bottom_right};
+
+  if (given.mask) {
+    const Argument mask("mask", *given.mask, 4, query_);
+    mask.check_dtype({ScalarType::Bool, ScalarType::Float, query_.dtype});
+    const auto size = [&](int dim, int64_t full) { return mask.sizes[dim] == 1 ? 1 : full; };
+    mask.check_shape({size(0, params.sequences), size(1, params.heads), size(2, params.rows),
+                      size(3, params.keys)},
+                     "(batch, heads, rows, keys), or 1 for any of them,");
+    params.mask = mask.view();
+  }
+  if (given.alibi_slopes) {
+    const Argument slopes("alibi_slopes", *given.alibi_slopes, 2, query_);
+    slopes.check_dtype({wide_dtype_});
+    slopes.check_shape({slopes.sizes[0] == 1 ? 1 : params.sequences, params.heads},
+                       "(sequences or 1, heads)");
+    params.alibi_slopes = slopes.view();
+  }
+  if (given.sinks) {
+    const Argument sinks("sinks", *given.sinks, 1, query_);
+    sinks.check_dtype({wide_dtype_});
+    sinks.check_shape({params.heads}, "(heads,)");
+    params.sinks = by_head(sinks.view());
+  }
+}
+
+void Call::read_dropout(Dropout& dropout) const {
+  const AttentionArguments& given = arguments_;
+  const double p = given.dropout_p;
+  SDPA_CHECK(0 <= p && p <= 1, "dropout_p must be between 0 and 1, got ", p);
+  check_between("batch_offset", given.batch_offset, 0, kFarthest);
+  check_between("head_offset", given.head_offset, 0, kFarthest);
+  check_between("row_offset", given.row_offset, 0, kFarthest);
+  check_between("key_offset", given.key_offset, 0, kFarthest);
+  if (p == 0) return;
+
+  SDPA_CHECK(given.seed, "dropout_p is ", p, ", which needs a seed");
+  SDPA_CHECK(given.seed->numel() == 1 && given.seed->dim() <= Argument::kMaxRank,
+             "seed must have one element, got ", given.seed->numel());
+  const Argument seed("seed", *given.seed, static_cast<int>(given.seed->dim()), query_);
+  seed.check_dtype({ScalarType::Long});
+  dropout = {static_cast<const int64_t*>(seed.view().data),
+             static_cast<uint32_t>(std::floor(p * 65536 + 0.5)),
+             p == 1 ? 0 : 1 / (1 - p),
+             given.batch_offset,
+             given.head_offset,
+             given.row_offset,
+             given.key_offset};
+}
+
+std::array<Tensor, 3> Call::allocate_outputs(ForwardParams& params) const {
+  const auto statistic = [&] {
+    return query_.new_contiguous({query_.sizes[0], params.heads, params.rows}, wide_dtype_);
+  };
+  std::array results{query_.new_in_same_order(params.value_dim, result_dtype_), statistic(),
+                     statistic()};
+  auto& [out, row_max, row_sum] = results;
+  if (!owns_all_rows_) torch::stable::fill_(row_max, -INFINITY);
+  params.out = writable(out, 4, !owns_all_rows_);
+  params.row_max = writable(row_max, 3);
+  params.row_sum = writable(row_sum, 3, !owns_all_rows_);
+  return results;
+}
+
+std::array<Tensor, 5> Call::allocate_gradients(const GradientArguments& given,
+                                               BackwardParams& params) const {
+  SDPA_CHECK(!arguments_.cache_index && !arguments_.block_table,
+             "attention through cache_index or block_table has no gradient");
+  const auto like_out = [&](const char* name, const Tensor& tensor) {
+    const Argument argument(name, tensor, 4, query_);
+    argument.check_dtype({query_.dtype, wide_dtype_});
+    argument.check_shape({query_.sizes[0], params.heads, params.rows, params.value_dim},
+                         "(batch, heads, rows, value dim)");
+    return argument.view();
+  };
+  const auto per_row = [&](const char* name, const Tensor& tensor) {
+    const Argument argument(name, tensor, 3, query_);
+    argument.check_dtype({wide_dtype_});
+    argument.check_shape({query_.sizes[0], params.heads, params.rows}, "(batch, heads, rows)");
+    return argument.view();
+  };
+  params.grad_out = like_out("grad_out", given.grad_out);
+  params.out = like_out("out", given.out);
+  params.row_max = per_row("row_max", given.row_max);
+  params.row_sum = per_row("row_sum", given.row_sum);
+  if (given.grad_lse) params.grad_lse = per_row("grad_lse", *given.grad_lse);
+  params.deterministic = arguments_.deterministic;
+
+  const auto mask_gradient = [&] {
+    if (!given.needs_mask_grad) return query_.new_contiguous({0}, wide_dtype_);
+    SDPA_CHECK(arguments_.mask && arguments_.mask->scalar_type() != ScalarType::Bool,
+               "needs_mask_grad needs a floating-point mask");
+    const Argument mask("mask", *arguments_.mask, 4);
+    return mask.new_contiguous({mask.sizes[0], mask.sizes[1], mask.sizes[2], mask.sizes[3]},
+                               wide_dtype_);
+  };
+  std::array results{query_.new_in_same_order(params.key_dim, result_dtype_),
+                     key_.new_in_same_order(params.key_dim, result_dtype_),
+                     value_.new_in_same_order(params.value_dim, result_dtype_), mask_gradient(),
+                     query_.new_contiguous({arguments_.sinks ? params.heads : 0}, wide_dtype_)};
+  const auto& [grad_query, grad_key, grad_value, grad_mask, grad_sinks] = results;
+  const bool keys_unwritten = !owns_all_keys_ || params.heads == 0;
+  params.grad_query = writable(grad_query, 4, !owns_all_rows_);
+  params.grad_key = writable(grad_key, 4, keys_unwritten);
+  params.grad_value = writable(grad_value, 4, keys_unwritten);
+  if (given.needs_mask_grad) params.grad_mask = writable(grad_mask, 4, true);
+  if (arguments_.sinks) params.grad_sinks = by_head(writable(grad_sinks, 1, true));
+  return results;
+}
+
+}  // namespace sdpa::bindings

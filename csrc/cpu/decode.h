@@ -1,0 +1,219 @@
+// Attention for a few query rows (flash-decoding). The rows of all heads in a group are folded into
+// one matrix, so keys and values are read once. Long key ranges are split across threads, and the
+// partial softmaxes merged. Here scores lie rows by keys, so that a key is a vector lane.
+#pragma once
+
+#include "cpu/decode_products.h"
+#include "cpu/schedule.h"
+#include "cpu/scores.h"
+#include "cpu/softmax.h"
+
+namespace sdpa::cpu::SDPA_ISA {
+
+// The softmax state of folded rows: row r of a group's head h is number h * rows + r.
+template <class Real>
+struct DecodeState {
+  DecodeState(int64_t rows, int64_t value_dim) : output(rows, value_dim), statistics(2, rows) {}
+
+  Real& row_max(int64_t row) const { return statistics[0][row]; }
+  Real& row_sum(int64_t row) const { return statistics[1][row]; }
+
+  // Takes in the same row's state over other keys.
+  void merge(int64_t row, const DecodeState& other, int64_t other_row) const {
+    const Real new_max = max(other.row_max(other_row), row_max(row));
+    const Vector<Real> shift = exponent_shift(splat(new_max));
+    const Vector<Real> mine = exp(row_max(row) - shift),
+                       theirs = exp(other.row_max(other_row) - shift);
+    for (int64_t d = 0; d < output.stride; d += kLanes<Real>) {
+      store(output[row] + d,
+            load(output[row] + d) * mine + load(other.output[other_row] + d) * theirs);
+    }
+    row_max(row) = new_max;
+    row_sum(row) = row_sum(row) * mine[0] + other.row_sum(other_row) * theirs[0];
+  }
+
+  Buffer<Real> output, statistics;
+};
+
+template <class Element>
+class DecodeWorker {
+  using Real = Accumulator<Element>;
+
+ public:
+  // Splits leave their states in `parts`, each item's at its index times the most folded rows.
+  DecodeWorker(const ForwardParams& params, const DecodePlan& plan, const MaskMap<Real>& map,
+               const DecodeState<Real>& parts)
+      : params_(params),
+        plan_(plan),
+        map_(map),
+        parts_(parts),
+        capacity_(round_up(plan.group_heads * params.max_rows, kDecodeRowTile<Real>)),
+        state_(capacity_, params.value_dim),
+        queries_(capacity_, params.key_dim),
+        scores_(capacity_, kDecodeKeyTile),
+        rescale_(1, capacity_) {}
+
+  void attend(int64_t index) {
+    const DecodeItem& item = start(index);
+    for (int64_t head = 0; head < plan_.group_heads; ++head) {
+      const Range rows{0, sequence_.rows};
+      pack<Real>(queries_.from(head * rows.end),
+                 query_rows(params_.query, sequence_, first_head_ + head, rows, params_.key_dim),
+                 params_.scale);
+      if (item.split > 0) continue;
+      const FirstLogit<Real> first(params_, first_head_ + head);
+      std::fill_n(&state_.row_max(head * rows.end), rows.end, first.row_max);
+      std::fill_n(&state_.row_sum(head * rows.end), rows.end, first.row_sum);
+    }
+    std::fill(queries_[rows_], queries_[capacity_], Real{0});
+    sweep(item.keys);
+    if (item.splits == 1) return finish();
+    std::copy(state_.output[0], state_.output[rows_], parts_.output[part_row(index)]);
+    std::copy_n(&state_.row_max(0), rows_, &parts_.row_max(part_row(index)));
+    std::copy_n(&state_.row_sum(0), rows_, &parts_.row_sum(part_row(index)));
+  }
+
+  // Once all items are attended: joins the splits that begin at this one.
+  void merge_splits(int64_t index) {
+    if (plan_.items[index].split > 0 || plan_.items[index].splits == 1) return;
+    const DecodeItem& item = start(index);
+    for (int64_t split = 0; split < item.splits; ++split) {
+      for (int64_t row = 0; row < rows_; ++row)
+        state_.merge(row, parts_, part_row(index + split) + row);
+    }
+    finish();
+  }
+
+ private:
+  int64_t part_row(int64_t index) const { return index * plan_.group_heads * params_.max_rows; }
+
+  const DecodeItem& start(int64_t index) {
+    const DecodeItem& item = plan_.items[index];
+    sequence_ = Sequence(params_, item.sequence);
+    first_head_ = item.first_head;
+    rows_ = plan_.group_heads * sequence_.rows;
+    std::fill(state_.output[0], state_.output[capacity_], Real{0});
+    std::fill_n(&state_.row_max(0), rows_, -kInfinity<Real>);
+    std::fill_n(&state_.row_sum(0), rows_, Real{0});
+    return item;
+  }
+
+  // The first tile's worth of the keys, after any that the mask hides from the whole group.
+  Range next_tile(Range keys) const {
+    for (; !keys.empty(); keys.begin += kDecodeKeyTile) {
+      const Range tile = keys.intersect({keys.begin, keys.begin + kDecodeKeyTile});
+      if (!params_.mask) return tile;
+      Range seen;
+      for (int64_t head = first_head_; head < first_head_ + plan_.group_heads; ++head) {
+        seen = seen.hull(map_.trim(sequence_.index, head, 0, tile, Cell::kFaint));
+      }
+      if (!seen.empty()) return seen;
+    }
+    return {};
+  }
+
+  void sweep(Range all_keys) {
+    RowsInPlace<Element> keys(params_.key, params_.key_dim),
+        values(params_.value, params_.value_dim);
+    const int64_t key_head = params_.key_head(first_head_),
+                  value_head = params_.value_head(first_head_);
+    Real* rescale = rescale_.data;
+    std::fill_n(rescale, capacity_, Real{0});
+
+    Range key_tile = next_tile(all_keys);
+    keys.locate(sequence_, key_head, key_tile);
+    while (!key_tile.empty()) {
+      values.locate(sequence_, value_head, key_tile);
+      score_in_place<Real>(scores_, queries_, rows_, keys, values);
+      for (int64_t head = 0, folded = 0; head < plan_.group_heads; ++head) {
+        for (int64_t row = 0; row < sequence_.rows; ++row, ++folded) {
+          adjust_scores(scores_[folded], first_head_ + head, row, key_tile);
+          rescale[folded] = update_row_softmax(scores_[folded], key_tile.size(),
+                                               state_.row_max(folded), state_.row_sum(folded));
+        }
+      }
+      key_tile = next_tile({key_tile.end, all_keys.end});
+      keys.locate(sequence_, key_head, key_tile);
+      WeightedSum<Element>{state_.output, scores_, rescale, values, keys}.run(rows_);
+    }
+  }
+
+  // Scorer's steps, for one row. Lanes past the last key end up hidden.
+  void adjust_scores(Real* scores, int64_t head, int64_t row, Range keys) const {
+    const auto update = [&](auto adjust) __attribute__((always_inline)) {
+      for (int64_t key = 0; key < keys.size(); key += kLanes<Real>) {
+        store(scores + key, adjust(load(scores + key), keys.begin + key));
+      }
+    };
+    if (params_.softcap != 0) {
+      const Real cap = params_.softcap, inverse_cap = 1 / params_.softcap;
+      update([=](Vector<Real> score, int64_t) { return cap * tanh(score * inverse_cap); });
+    }
+    if (params_.alibi_slopes) {
+      const Real slope = *params_.alibi_slopes.at<Real>(sequence_.index, head);
+      const int64_t position = row + sequence_.diagonal;
+      update(
+          [=](Vector<Real> score, int64_t key) { return add_alibi(score, slope, key - position); });
+    }
+    if (params_.mask) {
+      with_mask_element<Real>(params_.mask.dtype, [&](auto element) {
+        const auto* biases = params_.mask.at<decltype(element)>(sequence_.index, head, row);
+        const int64_t stride = params_.mask.column_stride;
+        update([=](Vector<Real> score, int64_t key) {
+          return add_bias(score, load_some<Real>(biases + key * stride, stride, keys.end - key));
+        });
+      });
+    }
+    const Range seen = sequence_.keys_seen_by_any({row, row + 1}).intersect(keys);
+    if (seen.size() < round_up(keys.size(), kLanes<Real>)) {
+      update(
+          [=](Vector<Real> score, int64_t key) { return hide_outside(score, seen.shifted(-key)); });
+    }
+  }
+
+  void finish() const {
+    for (int64_t head = first_head_, folded = 0; folded < rows_; ++head) {
+      for (int64_t row = 0; row < sequence_.rows; ++row, ++folded) {
+        const auto row_in = [&](const TensorView& tensor) {
+          return query_rows(tensor, sequence_, head, {row, row + 1}, params_.value_dim);
+        };
+        unpack(row_in(params_.out), state_.output.from(folded),
+               inverse_sum(state_.row_sum(folded)));
+        *row_in(params_.row_max).template as<Real>().data = state_.row_max(folded);
+        *row_in(params_.row_sum).template as<Real>().data = state_.row_sum(folded);
+      }
+    }
+  }
+
+  const ForwardParams& params_;
+  const DecodePlan& plan_;
+  const MaskMap<Real>& map_;
+  const DecodeState<Real>& parts_;
+  int64_t capacity_;
+  DecodeState<Real> state_;
+  Buffer<Real> queries_;  // folded rows x key_dim, scaled
+  Buffer<Real> scores_;   // folded rows x keys
+  Buffer<Real> rescale_;
+  Sequence sequence_;
+  int64_t first_head_ = 0, rows_ = 0;
+};
+
+template <class Element>
+void decode(const ForwardParams& params, const ThreadPool& pool) {
+  using Real = Accumulator<Element>;
+  static_assert(kMaxDecodeRows <= kCellRows, "one band of the mask's map must cover all rows");
+  constexpr int64_t kMergedRowsPerThread = 512;
+  const MaskMap<Real> map(params, pool);
+  const DecodePlan plan = plan_decode(params, pool.threads);
+  const int64_t items = plan.items.size();
+  const int64_t part_rows = plan.any_split ? items * plan.group_heads * params.max_rows : 0;
+  const DecodeState<Real> parts(part_rows, params.value_dim);
+  auto workers = several<DecodeWorker<Element>>(plan.workers, params, plan, map, parts);
+  share_out(pool, plan.workers, items,
+            [&](int64_t worker, int64_t item) { workers[worker].attend(item); });
+  if (!plan.any_split) return;
+  share_out(pool, smaller(plan.workers, part_rows / kMergedRowsPerThread), items,
+            [&](int64_t worker, int64_t item) { workers[worker].merge_splits(item); });
+}
+
+}  // namespace sdpa::cpu::SDPA_ISA

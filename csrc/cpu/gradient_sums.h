@@ -1,0 +1,158 @@
+// Where backward adds up its gradients, in the accumulation type, until they are complete.
+#pragma once
+
+#include "cpu/schedule.h"
+#include "cpu/scores.h"
+
+namespace sdpa::cpu::SDPA_ISA {
+
+// Sums that outlive a work item, because another round or the final reduction takes them up.
+template <class Real>
+class SharedSums {
+ public:
+  SharedSums(const BackwardParams& params, const BackwardPlan& plan) {
+    const int64_t batch = params.tables.cu_seqlens_q ? 1 : params.sequences;
+    if (params.sinks) {
+      Buffer<Real>& terms = storage_[0] = Buffer<Real>(batch * params.heads, params.rows);
+      sink_terms = {terms.data, kDtype, params.heads * terms.stride, terms.stride, 1, 1};
+    }
+    if (plan.parts == 1) return;
+    grad_query = allocate(storage_[1], batch, params.heads, params.rows, params.key_dim);
+    grad_key =
+        allocate(storage_[2], params.key_batches, params.key_heads, params.keys, params.key_dim);
+    grad_value = allocate(storage_[3], params.key_batches, params.value_heads, params.keys,
+                          params.value_dim);
+  }
+
+  static TensorView allocate(Buffer<Real>& storage, int64_t batch, int64_t heads, int64_t rows,
+                             int64_t columns) {
+    storage = Buffer<Real>(batch * heads * rows, columns);
+    const int64_t head_stride = rows * storage.stride;
+    return {storage.data, kDtype, heads * head_stride, head_stride, storage.stride, 1};
+  }
+
+  void write_sink_gradients(const BackwardParams& params) const {
+    for (int64_t head = 0; head < params.heads; ++head) {
+      double sum = 0;
+      for (int64_t index = 0; index < params.sequences; ++index) {
+        const Sequence sequence(params, index);
+        const Real* terms = sink_terms.at<Real>(sequence.query_batch, head, sequence.first_row);
+        for (int64_t row = 0; row < sequence.rows; ++row) sum += terms[row];
+      }
+      *params.grad_sinks.at<Real>(0, head) = sum;
+    }
+  }
+
+  TensorView grad_query, grad_key, grad_value;
+  TensorView sink_terms;  // Each row's share of its sink's gradient.
+
+ private:
+  static constexpr Dtype kDtype = std::is_same_v<Real, float> ? Dtype::kFloat32 : Dtype::kFloat64;
+
+  Buffer<Real> storage_[4];
+};
+
+// dK and dV of the family of heads at hand. With one round they live in the worker's own memory,
+// which the next family reuses while it is still in cache.
+template <class Real>
+class KeySums {
+  struct Side {
+    const TensorView& gradient;
+    int64_t dim, heads_per_kv_head;
+    TensorView sums;
+    Buffer<Real> storage;
+  };
+
+ public:
+  KeySums(const BackwardParams& params, const BackwardPlan& plan, const SharedSums<Real>& shared)
+      : plan_(plan),
+        key_{params.grad_key, params.key_dim, params.heads / params.key_heads, shared.grad_key, {}},
+        value_{params.grad_value,
+               params.value_dim,
+               params.heads / params.value_heads,
+               shared.grad_value,
+               {}} {
+    if (plan.parts > 1) return;
+    for (Side* side : {&key_, &value_}) {
+      const int64_t kv_heads = plan.family_heads / side->heads_per_kv_head;
+      side->sums =
+          SharedSums<Real>::allocate(side->storage, 1, kv_heads, params.max_keys, side->dim);
+    }
+  }
+
+  void select(const Sequence& sequence, int64_t first_head, int64_t part) {
+    sequence_ = sequence;
+    first_head_ = first_head;
+    part_ = part;
+  }
+
+  Matrix<Real> keys(const Patch& patch) const { return at(key_, patch.head, patch.keys.begin); }
+  Matrix<Real> values(const Patch& patch) const { return at(value_, patch.head, patch.keys.begin); }
+
+  void clear() const {
+    for_each_tile([](const TensorRows& gradient, Matrix<Real> sums) {
+      std::fill_n(sums.data, gradient.rows.size() * sums.stride, Real{0});
+    });
+  }
+
+  void write() const {
+    for_each_tile([](const TensorRows& gradient, Matrix<Real> sums) { unpack(gradient, sums); });
+  }
+
+ private:
+  Matrix<Real> at(const Side& side, int64_t head, int64_t key) const {
+    const TensorView& sums = side.sums;
+    if (plan_.parts == 1) {
+      return {sums.at<Real>(0, (head - first_head_) / side.heads_per_kv_head, key),
+              sums.row_stride};
+    }
+    const Slot slot = sequence_.slot(key);
+    return {sums.at<Real>(slot.batch, head / side.heads_per_kv_head, slot.row), sums.row_stride};
+  }
+
+  // Calls visit(gradient's rows, their sums) for the key tiles of the selected part.
+  template <class Visit>
+  void for_each_tile(Visit visit) const {
+    for (const Side* side : {&key_, &value_}) {
+      const int64_t step = side->heads_per_kv_head;
+      for (int64_t head = first_head_; head < first_head_ + plan_.family_heads; head += step) {
+        for (int64_t index = part_; index * kKeyTile < sequence_.keys; index += plan_.parts) {
+          const Range keys = Range{0, sequence_.keys}.tile(index, kKeyTile);
+          visit(TensorRows{side->gradient, sequence_.key_batch, head / step,
+                           keys.shifted(sequence_.first_key), side->dim},
+                at(*side, head, keys.begin));
+        }
+      }
+    }
+  }
+
+  const BackwardPlan& plan_;
+  Side key_, value_;
+  Sequence sequence_;
+  int64_t first_head_ = 0, part_ = 0;
+};
+
+// Adds a patch of dS to the mask's gradient. Strides of zero do the summing for a broadcast mask.
+template <class Real>
+void add_to_mask_gradient(const TensorView& gradient, Matrix<Real> grad_scores,
+                          const Sequence& sequence, const Patch& patch) {
+  const Matrix<Real> sums{gradient.at<Real>(sequence.index, patch.head), gradient.row_stride};
+  const bool per_key = gradient.column_stride != 0;
+  for_each_square<Real>(patch, [&](Range rows, Range keys) {
+    Vector<Real> square[kLanes<Real>];
+    load_transposed<Real>(
+        square, grad_scores.from(keys.begin - patch.keys.begin, rows.begin - patch.rows.begin), 1,
+        keys.size(), kLanes<Real>);
+    SDPA_UNROLL for (int row = 0; row < kLanes<Real>; ++row) {
+      if (row >= rows.size()) break;
+      if (per_key) {
+        Real* sum = sums[rows.begin + row] + keys.begin;
+        store_some(sum, load_some<Real>(sum, 1, keys.size()) + square[row], keys.size());
+      } else {
+        *sums[rows.begin + row] += sum_lanes(square[row]);
+      }
+    }
+  });
+}
+
+}  // namespace sdpa::cpu::SDPA_ISA

@@ -1,0 +1,39 @@
+// The CPU kernels' front door: the choice of instruction set, and of a kernel within it.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "common/params.h"
+#include "cpu/threads.h"
+
+namespace sdpa::cpu {
+
+// These throw std::bad_alloc, and nothing else. Rows and keys that no sequence owns are not
+// written.
+void run_forward(const ForwardParams& params, const ThreadPool& pool);
+void run_backward(const BackwardParams& params, const ThreadPool& pool);
+
+// The instruction sets that this CPU has, best first. The best is selected at first.
+std::vector<const char*> supported_isas();
+const char* selected_isa();
+[[nodiscard]] bool select_isa(std::string_view name);
+
+// What gen/ fills in.
+
+struct Kernels {
+  void (*forward)(const ForwardParams&, const ThreadPool&);
+  void (*decode)(const ForwardParams&, const ThreadPool&);
+  void (*backward)(const BackwardParams&, const ThreadPool&);
+};
+
+struct Isa {
+  const char* name;
+  bool (*supported)();
+  Kernels (*kernels)(Dtype dtype);
+};
+
+// Best first.
+const std::vector<Isa>& compiled_isas();
+
+}  // namespace sdpa::cpu

@@ -1,0 +1,134 @@
+// Copies between tensors, in any dtype and strides, and the kernels' own scratch layouts.
+#pragma once
+
+#include "common/sequence.h"
+#include "cpu/buffer.h"
+#include "cpu/simd/vector.h"
+
+namespace sdpa::cpu::SDPA_ISA {
+
+// Consecutive rows of one head of a tensor.
+struct TensorRows {
+  const TensorView& tensor;
+  int64_t batch, head;
+  Range rows;
+  int64_t columns;
+
+  template <class Element>
+  Matrix<Element> as() const {
+    return {tensor.at<Element>(batch, head, rows.begin), tensor.row_stride};
+  }
+};
+
+// Rows of a sequence in a tensor that is shaped like the query.
+inline TensorRows query_rows(const TensorView& tensor, const Sequence& sequence, int64_t head,
+                             Range rows, int64_t columns) {
+  return {tensor, sequence.query_batch, head, rows.shifted(sequence.first_row), columns};
+}
+
+// Calls visit(rows, first key) for each evenly strided run of a sequence's keys or values.
+template <class Visit>
+SDPA_INLINE void for_each_run(const TensorView& tensor, const Sequence& sequence, int64_t head,
+                              Range keys, int64_t columns, Visit visit) {
+  for (int64_t key = keys.begin; key < keys.end;) {
+    const Slot slot = sequence.slot(key);
+    const int64_t length = smaller(sequence.run_length(key), keys.end - key);
+    visit(TensorRows{tensor, slot.batch, head, {slot.row, slot.row + length}, columns}, key);
+    key += length;
+  }
+}
+
+// A square of up to kLanes rows and columns, transposed; what lies outside reads as zero bits.
+template <class Real, class Element>
+SDPA_INLINE void load_transposed(Vector<Real> (&square)[kLanes<Real>], Matrix<Element> from,
+                                 int64_t column_stride, int64_t rows, int64_t columns) {
+  if (rows >= kLanes<Real> && columns >= kLanes<Real> && column_stride == 1) {
+    SDPA_UNROLL for (int row = 0; row < kLanes<Real>; ++row) square[row] = load_as<Real>(from[row]);
+  } else {
+    Vector<Real> edge[kLanes<Real>];
+    for (int row = 0; row < kLanes<Real>; ++row) {
+      edge[row] = row < rows ? load_some<Real>(from[row], column_stride, columns) : Vector<Real>{};
+    }
+    SDPA_UNROLL for (int row = 0; row < kLanes<Real>; ++row) square[row] = edge[row];
+  }
+  transpose(square);
+}
+
+// to[row][column] = factor * from[row][column], padded with zeros to whole vectors.
+template <class Real>
+void pack(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
+  with_element<Real>(from.tensor.dtype, [&](auto element) {
+    const auto source = from.as<decltype(element)>();
+    const int64_t rows = from.rows.size(), columns = from.columns;
+    const int64_t stride = from.tensor.column_stride;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < columns; column += kLanes<Real>) {
+        store(to[row] + column,
+              factor * load_some<Real>(source[row] + column * stride, stride, columns - column));
+      }
+    }
+  });
+}
+
+// to[column][row] = factor * from[row][column], padded with zeros to whole vectors.
+template <class Real>
+void pack_transposed(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
+  with_element<Real>(from.tensor.dtype, [&](auto element) {
+    const auto source = from.as<decltype(element)>();
+    const int64_t rows = from.rows.size(), columns = from.columns;
+    const int64_t stride = from.tensor.column_stride;
+    for (int64_t row = 0; row < rows; row += kLanes<Real>) {
+      for (int64_t column = 0; column < columns; column += kLanes<Real>) {
+        Vector<Real> square[kLanes<Real>];
+        load_transposed<Real>(square, source.from(row, column * stride), stride, rows - row,
+                              columns - column);
+        SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
+          if (column + i < columns) store(to[column + i] + row, factor * square[i]);
+        }
+      }
+    }
+  });
+}
+
+// Row 0 of `to` receives the first of the keys (or values).
+template <class Real>
+void pack_keys(Matrix<Real> to, const TensorView& tensor, const Sequence& sequence, int64_t head,
+               Range keys, int64_t columns) {
+  for_each_run(tensor, sequence, head, keys, columns,
+               [&](const TensorRows& run, int64_t key) { pack(to.from(key - keys.begin), run); });
+}
+
+// to[row][column] = factor * from[row][column]. Results always have contiguous rows.
+template <class Real>
+void unpack(const TensorRows& to, Matrix<Real> from, Real factor = 1) {
+  with_element<Real>(to.tensor.dtype, [&](auto element) {
+    const auto target = to.as<decltype(element)>();
+    const int64_t rows = to.rows.size(), columns = to.columns;
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t column = 0; column < columns; column += kLanes<Real>) {
+        store_some(target[row] + column, factor * load(from[row] + column), columns - column);
+      }
+    }
+  });
+}
+
+// to[row][column] = factors[row] * from[column][row]
+template <class Real>
+void unpack_transposed(const TensorRows& to, Matrix<Real> from, const Real* factors) {
+  with_element<Real>(to.tensor.dtype, [&](auto element) {
+    const auto target = to.as<decltype(element)>();
+    const int64_t rows = to.rows.size(), columns = to.columns;
+    for (int64_t row = 0; row < rows; row += kLanes<Real>) {
+      for (int64_t column = 0; column < columns; column += kLanes<Real>) {
+        Vector<Real> square[kLanes<Real>];
+        load_transposed<Real>(square, from.from(column, row), 1, columns - column, kLanes<Real>);
+        SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
+          if (row + i >= rows) break;
+          store_some(target[row + i] + column, factors[row + i] * square[i], columns - column);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace sdpa::cpu::SDPA_ISA

@@ -1,0 +1,213 @@
+#include "cpu/schedule.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <queue>
+
+namespace sdpa::cpu {
+namespace {
+
+// Costs are counted in scores. Loading and storing a row costs about as much as this many.
+constexpr double kRowOverhead = 48;
+// Waking a thread pays from about this many multiply-adds.
+constexpr double kWorkPerThread = 400e3;
+// With this many items each, the threads finish close together.
+constexpr int64_t kItemsPerThread = 4;
+// Beyond this, packing keys is a negligible share of a block's work.
+constexpr int64_t kMaxBlockTiles = 8;
+
+int64_t l2_cache_bytes() {
+  constexpr int64_t kUsual = 512 << 10;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return kUsual;
+}
+
+int64_t tiles_that_fit(int64_t tile_bytes) {
+  return std::clamp<int64_t>(l2_cache_bytes() / 2 / larger(tile_bytes, 1), 2, kMaxBlockTiles);
+}
+
+int64_t group_heads(const ForwardParams& params) {
+  return std::gcd(params.heads / params.key_heads, params.heads / params.value_heads);
+}
+
+int64_t useful_threads(const ForwardParams& params, double scores, int64_t threads) {
+  const double work = scores * (params.key_dim + params.value_dim + 1);
+  return static_cast<int64_t>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+}
+
+double tile_cost(const Sequence& sequence, Range rows) {
+  return rows.size() * (sequence.keys_seen_by_any(rows).size() + kRowOverhead);
+}
+
+double head_cost(const Sequence& sequence) {
+  double cost = 0;
+  for (int64_t tile = 0; tile * kQueryTile < sequence.rows; ++tile) {
+    cost += tile_cost(sequence, Range{0, sequence.rows}.tile(tile, kQueryTile));
+  }
+  return cost;
+}
+
+// Costliest first. Items too small to upset the balance keep their order, in which neighbours
+// share keys or at least memory pages.
+template <class Item>
+void order_for_balance(std::vector<Item>& items, int64_t workers) {
+  if (workers == 1) return;
+  double total = 0;
+  for (const Item& item : items) total += item.cost;
+  const double negligible = total / workers / 64;
+  std::stable_sort(items.begin(), items.end(), [=](const Item& a, const Item& b) {
+    return std::max(a.cost, negligible) > std::max(b.cost, negligible);
+  });
+}
+
+// The time, in scores, that the slowest thread needs for all rounds.
+double backward_time(const ForwardParams& params, const std::vector<BackwardUnit>& units,
+                     int64_t parts, int64_t threads) {
+  std::priority_queue<double, std::vector<double>, std::greater<>> loads(
+      std::greater<>{}, std::vector<double>(threads));
+  double slowest = 0;
+  for (const BackwardUnit& unit : units) {
+    const Sequence sequence(params, unit.sequences.begin);
+    const int64_t dealt = larger(ceil_div(sequence.rows, kKeyTile), 1);
+    const double rows = double(unit.sequences.size()) * unit.heads.size() * sequence.rows;
+    // Every round loads and stores its rows anew.
+    const double round_cost = (unit.cost + (parts - 1) * rows * kRowOverhead) / parts;
+    for (int64_t part = 0; part < smaller(parts, dealt); ++part) {
+      const double load = loads.top() + round_cost * ceil_div(dealt - part, parts) / dealt;
+      loads.pop();
+      loads.push(load);
+      slowest = std::max(slowest, load);
+    }
+  }
+  return slowest * parts;
+}
+
+int64_t best_part_count(const BackwardParams& params, const std::vector<BackwardUnit>& units,
+                        double total_cost, int64_t threads) {
+  // All parts would add to the one element of such a mask.
+  const TensorView& mask = params.grad_mask;
+  if (mask && mask.row_stride == 0 && mask.column_stride == 0) return 1;
+
+  constexpr double kWorthwhile = 0.92;
+  const int64_t most =
+      smaller(threads, ceil_div(smaller(params.max_rows, params.max_keys), kKeyTile));
+  int64_t best = 1;
+  double best_time = backward_time(params, units, 1, threads);
+  for (int64_t parts = 2; parts <= most && total_cost / threads < kWorthwhile * best_time;
+       ++parts) {
+    const double time = backward_time(params, units, parts, threads);
+    if (time < kWorthwhile * best_time) best = parts, best_time = time;
+  }
+  return best;
+}
+
+}  // namespace
+
+ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t tile_bytes) {
+  const int64_t group = group_heads(params);
+  double total_cost = 0;
+  for (int64_t index = 0; index < params.sequences; ++index) {
+    total_cost += params.heads * head_cost(Sequence(params, index));
+  }
+  ForwardPlan plan{useful_threads(params, total_cost, threads), 1, {}};
+  const double cost_limit =
+      plan.workers == 1 ? INFINITY : total_cost / plan.workers / kItemsPerThread;
+
+  for (int64_t index = 0; index < params.sequences; ++index) {
+    const Sequence sequence(params, index);
+    const int64_t tiles = ceil_div(sequence.rows, kQueryTile) * group;
+    if (tiles == 0) continue;
+    const int64_t tile_limit = ceil_div(tiles, ceil_div(tiles, tiles_that_fit(tile_bytes)));
+    for (int64_t head = 0; head < params.heads; head += group) {
+      for (int64_t next = 0; next < tiles;) {
+        QueryBlock block{index, head, group, {next, next}, 0};
+        for (; next < tiles && block.tiles.size() < tile_limit; block.tiles.end = ++next) {
+          const double cost = tile_cost(sequence, block.rows_of(next, sequence));
+          if (!block.tiles.empty() && block.cost + cost > cost_limit) break;
+          block.cost += cost;
+        }
+        plan.block_tiles = larger(plan.block_tiles, block.tiles.size());
+        plan.blocks.push_back(block);
+      }
+    }
+  }
+  plan.workers = smaller(plan.workers, larger(plan.blocks.size(), 1));
+  order_for_balance(plan.blocks, plan.workers);
+  return plan;
+}
+
+BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_t tile_bytes) {
+  BackwardPlan plan{};
+  plan.group_heads = group_heads(params);
+  plan.family_heads = std::lcm(params.heads / params.key_heads, params.heads / params.value_heads);
+  const int64_t group_tiles = ceil_div(params.max_rows, kQueryTile) * plan.group_heads;
+  plan.block_tiles = std::clamp<int64_t>(group_tiles, 1, tiles_that_fit(tile_bytes));
+
+  const TensorView& mask = params.grad_mask;
+  const int64_t unit_sequences = mask && mask.batch_stride == 0 ? params.sequences : 1;
+  const int64_t unit_heads = mask && mask.head_stride == 0 ? params.heads : plan.family_heads;
+  double total_cost = 0;
+  for (int64_t index = 0; index < params.sequences; index += unit_sequences) {
+    const double cost = unit_sequences * unit_heads * head_cost(Sequence(params, index));
+    for (int64_t head = 0; head < params.heads; head += unit_heads) {
+      plan.units.push_back({{index, index + unit_sequences}, {head, head + unit_heads}, cost});
+      total_cost += cost;
+    }
+  }
+  constexpr double kProductsOverForward = 2.5;
+  threads = useful_threads(params, kProductsOverForward * total_cost, threads);
+  order_for_balance(plan.units, threads);
+  plan.parts = best_part_count(params, plan.units, total_cost, threads);
+  plan.workers = smaller(threads, plan.units.size() * plan.parts);
+  return plan;
+}
+
+DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
+  // Reading a key costs about as much as scoring it against this many rows.
+  constexpr int64_t kReadCost = 6;
+  constexpr int64_t kLeastSplitKeys = 2 * kKeyTile;
+  const int64_t group = group_heads(params), groups = params.heads / group;
+  const auto cost_of = [&](const Sequence& sequence) {
+    return double(sequence.keys_seen_by_any({0, sequence.rows}).size()) *
+           (kReadCost + group * sequence.rows);
+  };
+  double total_cost = 0;
+  for (int64_t index = 0; index < params.sequences; ++index) {
+    total_cost += groups * cost_of(Sequence(params, index));
+  }
+  DecodePlan plan{useful_threads(params, total_cost, threads), group, false, {}};
+  const double cost_limit = total_cost / plan.workers / (2 * kItemsPerThread);
+
+  plan.items.reserve(params.sequences * groups);
+  for (int64_t index = 0; index < params.sequences; ++index) {
+    const Sequence sequence(params, index);
+    if (sequence.rows == 0) continue;
+    const Range keys = sequence.keys_seen_by_any({0, sequence.rows});
+    int64_t wanted = params.num_splits;
+    if (wanted == 0 && plan.workers > 1) {
+      wanted = smaller(std::ceil(cost_of(sequence) / cost_limit), keys.size() / kLeastSplitKeys);
+    }
+    const int64_t cells = ceil_div(keys.size(), kCellKeys);
+    const int64_t splits = std::clamp<int64_t>(wanted, 1, larger(cells, 1));
+    plan.any_split |= splits > 1;
+    for (int64_t head = 0; head < params.heads; head += group) {
+      for (int64_t split = 0; split < splits; ++split) {
+        const Range share{cells * split / splits * kCellKeys,
+                          cells * (split + 1) / splits * kCellKeys};
+        plan.items.push_back(
+            {index, head, keys.intersect(share.shifted(keys.begin)), split, splits});
+      }
+    }
+  }
+  plan.workers = smaller(plan.workers, larger(plan.items.size(), 1));
+  return plan;
+}
+
+}  // namespace sdpa::cpu

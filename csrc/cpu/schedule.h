@@ -1,0 +1,72 @@
+// How each pass is cut into work items. Threads take items in order as they fall free, so the
+// costliest come first. No result depends on which thread takes which.
+//
+// A *group* is a run of query heads that share both their key head and their value head. A *family*
+// is the shortest run that shares neither with any other head. The two differ only when keys and
+// values have different head counts.
+#pragma once
+
+#include <vector>
+
+#include "common/sequence.h"
+#include "cpu/tiling.h"
+
+namespace sdpa::cpu {
+
+// Query tiles of one group that sweep the keys together. A group's tiles are numbered with the head
+// varying fastest, so that those of a block see much the same keys.
+struct QueryBlock {
+  int64_t sequence, first_head, group_heads;
+  Range tiles;
+  double cost;
+
+  int64_t head_of(int64_t tile) const { return first_head + tile % group_heads; }
+  Range rows_of(int64_t tile, const Sequence& owner) const {
+    return Range{0, owner.rows}.tile(tile / group_heads, kQueryTile);
+  }
+};
+
+struct ForwardPlan {
+  int64_t workers, block_tiles;
+  std::vector<QueryBlock> blocks;
+};
+
+// tile_bytes is the scratch memory of one query tile; a block's must fit the L2 cache.
+ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t tile_bytes);
+
+// Sequences and heads that share no gradient with any others: a family, widened along the
+// dimensions over which a learned mask is broadcast.
+struct BackwardUnit {
+  Range sequences, heads;
+  double cost;
+};
+
+// When there are too few units for the threads, each unit's rows and keys are dealt, a key tile's
+// worth at a time, into `parts` parts. In round r, row part p meets key part (p + r) % parts. No
+// two items of a round touch the same gradient, the order of every sum is fixed, and memory does
+// not grow with the thread count.
+struct BackwardPlan {
+  int64_t workers, block_tiles, group_heads, family_heads, parts;
+  std::vector<BackwardUnit> units;
+
+  int64_t part_of(int64_t row_or_key) const { return row_or_key / kKeyTile % parts; }
+};
+
+BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_t tile_bytes);
+
+// All rows of one group, against a range of keys.
+struct DecodeItem {
+  int64_t sequence, first_head;
+  Range keys;
+  int64_t split, splits;  // Its place among the consecutive items that share these rows.
+};
+
+struct DecodePlan {
+  int64_t workers, group_heads;
+  bool any_split;
+  std::vector<DecodeItem> items;
+};
+
+DecodePlan plan_decode(const ForwardParams& params, int64_t threads);
+
+}  // namespace sdpa::cpu

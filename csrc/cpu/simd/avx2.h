@@ -1,0 +1,44 @@
+// AVX2 with FMA and F16C: 16 registers of 32 bytes.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/simd/pack.h"
+
+#define SDPA_ISA avx2
+
+namespace sdpa::cpu::SDPA_ISA {
+
+constexpr int kVectorBytes = 32;
+constexpr int kRegisterTileVectors = 2;
+constexpr int register_tile_rows(int vectors) { return vectors == 2 ? 6 : 8; }
+
+using Floats = Pack<float, kVectorBytes>;
+using WideWords = Pack<uint64_t, kVectorBytes>;
+using PartialBytes = CopiedBytes<kVectorBytes>;
+
+SDPA_INLINE Floats load_floats(const Half* from) {
+  return _mm256_cvtph_ps(read_unaligned<__m128i>(from));
+}
+
+SDPA_INLINE Floats load_floats(const BFloat16* from) {
+  return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(read_unaligned<__m128i>(from)), 16);
+}
+
+SDPA_INLINE Floats load_floats(const Visibility* from) {
+  const __m256i flags = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read_unaligned<int64_t>(from)));
+  const __m256i hidden = _mm256_cmpeq_epi32(flags, _mm256_setzero_si256());
+  return _mm256_and_ps((__m256)hidden, _mm256_set1_ps(-kInfinity<float>));
+}
+
+SDPA_INLINE void store_halves(Half* to, Floats values) {
+  write_unaligned(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
+}
+
+struct WideProduct {
+  SDPA_INLINE WideWords operator()(WideWords words, uint32_t factor) const {
+    return (WideWords)_mm256_mul_epu32((__m256i)words, _mm256_set1_epi64x(factor));
+  }
+};
+
+}  // namespace sdpa::cpu::SDPA_ISA

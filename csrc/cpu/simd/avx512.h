@@ -1,0 +1,97 @@
+// AVX-512 (F, BW, DQ, VL): 32 registers of 64 bytes.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands inside its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/simd/pack.h"
+
+#ifndef SDPA_ISA
+#define SDPA_ISA avx512
+#endif
+#define SDPA_ISA_SCALES_BY_POWERS_OF_TWO
+
+namespace sdpa::cpu::SDPA_ISA {
+
+constexpr int kVectorBytes = 64;
+constexpr int kRegisterTileVectors = 4;
+constexpr int register_tile_rows(int vectors) { return vectors == 4 ? 6 : 8; }
+
+using Floats = Pack<float, kVectorBytes>;
+using Doubles = Pack<double, kVectorBytes>;
+using WideWords = Pack<uint64_t, kVectorBytes>;
+
+SDPA_INLINE Floats load_floats(const Half* from) {
+  return _mm512_cvtph_ps(read_unaligned<__m256i>(from));
+}
+
+SDPA_INLINE Floats load_floats(const BFloat16* from) {
+  return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(read_unaligned<__m256i>(from)), 16);
+}
+
+SDPA_INLINE Floats load_floats(const Visibility* from) {
+  const __m128i bytes = read_unaligned<__m128i>(from);
+  return _mm512_maskz_mov_ps(_mm_testn_epi8_mask(bytes, bytes), _mm512_set1_ps(-kInfinity<float>));
+}
+
+SDPA_INLINE void store_halves(Half* to, Floats values) {
+  write_unaligned(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
+}
+
+// For counts below 64.
+struct PartialBytes {
+  using Bytes = Pack<uint8_t, kVectorBytes>;
+  static SDPA_INLINE __mmask64 first(int64_t count) { return (uint64_t{1} << count) - 1; }
+  static SDPA_INLINE Bytes load(const void* from, int64_t count) {
+    return (Bytes)_mm512_maskz_loadu_epi8(first(count), from);
+  }
+  static SDPA_INLINE void store(void* to, Bytes bytes, int64_t count) {
+    _mm512_mask_storeu_epi8(to, first(count), (__m512i)bytes);
+  }
+};
+
+struct WideProduct {
+  SDPA_INLINE WideWords operator()(WideWords words, uint32_t factor) const {
+    return (WideWords)_mm512_mul_epu32((__m512i)words, _mm512_set1_epi64(factor));
+  }
+};
+
+// x = whole + fraction, with the fraction in [-0.5, 0.5]. These instructions take -inf in stride.
+template <class Reals>
+class SplitExponent {
+  static constexpr bool kSingle = std::is_same_v<Reals, Floats>;
+  static constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+
+ public:
+  SDPA_INLINE explicit SplitExponent(Reals x) {
+    if constexpr (kSingle) {
+      whole_ = _mm512_roundscale_ps(x, kNearest);
+      fraction = _mm512_reduce_ps(x, kNearest);
+    } else {
+      whole_ = _mm512_roundscale_pd(x, kNearest);
+      fraction = _mm512_reduce_pd(x, kNearest);
+    }
+  }
+
+  // value * 2^whole
+  SDPA_INLINE Reals scale(Reals value) const {
+    if constexpr (kSingle) {
+      return _mm512_scalef_ps(value, whole_);
+    } else {
+      return _mm512_scalef_pd(value, whole_);
+    }
+  }
+
+  Reals fraction;
+
+ private:
+  Reals whole_;
+};
+
+}  // namespace sdpa::cpu::SDPA_ISA

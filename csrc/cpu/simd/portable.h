@@ -1,0 +1,48 @@
+// No intrinsics: the compiler lowers 16-byte vectors to whatever the baseline has.
+#pragma once
+
+#include "cpu/simd/pack.h"
+
+#define SDPA_ISA portable
+
+namespace sdpa::cpu::SDPA_ISA {
+
+constexpr int kVectorBytes = 16;
+// SSE2 has 16 registers and no FMA, so each product needs a spare one.
+constexpr int kRegisterTileVectors = 4;
+constexpr int register_tile_rows(int vectors) { return 8 / vectors; }
+
+using Floats = Pack<float, kVectorBytes>;
+using Words = Pack<uint32_t, kVectorBytes>;
+using WideWords = Pack<uint64_t, kVectorBytes>;
+using PartialBytes = CopiedBytes<kVectorBytes>;
+
+template <class Narrow>
+SDPA_INLINE Words load_words(const void* from) {
+  return __builtin_convertvector((read_unaligned<Pack<Narrow, 4 * sizeof(Narrow)>>(from)), Words);
+}
+
+SDPA_INLINE Floats load_floats(const Half* from) {
+  return half_value<Floats>(load_words<uint16_t>(from));
+}
+
+SDPA_INLINE Floats load_floats(const BFloat16* from) {
+  return (Floats)(load_words<uint16_t>(from) << 16);
+}
+
+SDPA_INLINE Floats load_floats(const Visibility* from) {
+  return load_words<uint8_t>(from) == 0 ? Floats{} - kInfinity<float> : Floats{};
+}
+
+SDPA_INLINE void store_halves(Half* to, Floats values) {
+  using Halves = Pack<uint16_t, kVectorBytes / 2>;
+  write_unaligned(to, __builtin_convertvector((half_bits<Floats, Words>(values)), Halves));
+}
+
+struct WideProduct {
+  SDPA_INLINE WideWords operator()(WideWords words, uint32_t factor) const {
+    return (words & 0xFFFFFFFF) * uint64_t{factor};
+  }
+};
+
+}  // namespace sdpa::cpu::SDPA_ISA

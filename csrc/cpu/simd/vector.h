@@ -1,0 +1,186 @@
+// Vectors of float or double for the ISA in force: loads, stores, lane shuffles and reductions.
+#pragma once
+
+#ifndef SDPA_ISA
+#include "cpu/simd/portable.h"
+#endif
+
+#include <utility>
+
+#include "common/range.h"
+
+namespace sdpa::cpu::SDPA_ISA {
+
+template <class Real>
+using Vector = Pack<Real, kVectorBytes>;
+
+template <class Real>
+constexpr int kLanes = kVectorBytes / sizeof(Real);
+
+template <class Reals>
+using LaneOf = std::decay_t<decltype(std::declval<Reals>()[0])>;
+
+// The unsigned integer vector with the same lanes.
+template <class Reals>
+using BitsOf = Vector<std::conditional_t<sizeof(LaneOf<Reals>) == 4, uint32_t, uint64_t>>;
+
+template <class Real>
+SDPA_INLINE Vector<Real> splat(Real value) {
+  return value - Vector<Real>{};  // Unlike adding zero, this keeps -0 and so costs nothing.
+}
+
+// 0, 1, 2, ...
+template <class Lane>
+SDPA_INLINE Vector<Lane> lane_numbers() {
+  Vector<Lane> numbers{};
+  SDPA_UNROLL for (int lane = 0; lane < kLanes<Lane>; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// A NaN candidate is passed over.
+template <class Reals>
+SDPA_INLINE Reals max(Reals candidate, Reals so_far) {
+  return candidate > so_far ? candidate : so_far;
+}
+
+template <class Reals>
+SDPA_INLINE Reals min(Reals candidate, Reals so_far) {
+  return candidate < so_far ? candidate : so_far;
+}
+
+template <class Reals>
+SDPA_INLINE BitsOf<Reals> sign_bits() {
+  return (BitsOf<Reals>)splat(LaneOf<Reals>{-0.0});
+}
+
+template <class Reals>
+SDPA_INLINE Reals abs(Reals x) {
+  return (Reals)((BitsOf<Reals>)x & ~sign_bits<Reals>());
+}
+
+// A full vector of consecutive elements, widened.
+template <class Real, class Element>
+SDPA_INLINE Vector<Real> load_as(const Element* from) {
+  if constexpr (std::is_same_v<Real, Element>) {
+    return read_unaligned<Vector<Real>>(from);
+  } else if constexpr (std::is_same_v<Real, float>) {
+    return load_floats(from);
+  } else {
+    Vector<Real> values{};
+    for (int lane = 0; lane < kLanes<Real>; ++lane) values[lane] = widen(from[lane]);
+    return values;
+  }
+}
+
+template <class Element>
+SDPA_INLINE Vector<Accumulator<Element>> load(const Element* from) {
+  return load_as<Accumulator<Element>>(from);
+}
+
+template <class Element>
+SDPA_INLINE void store(Element* to, Vector<Accumulator<Element>> values) {
+  if constexpr (std::is_same_v<Element, Half>) {
+    store_halves(to, values);
+  } else if constexpr (std::is_same_v<Element, BFloat16>) {
+    using Narrowed = Pack<uint16_t, kVectorBytes / 2>;
+    const auto bits = bfloat16_bits<Vector<float>, Vector<uint32_t>>(values);
+    write_unaligned(to, __builtin_convertvector(bits, Narrowed));
+  } else {
+    write_unaligned(to, values);
+  }
+}
+
+template <class Real, class Element>
+__attribute__((noinline)) Vector<Real> gather(const Element* from, int64_t stride, int64_t count) {
+  Element elements[kLanes<Real>]{};
+  for (int lane = 0; lane < smaller(count, kLanes<Real>); ++lane) {
+    elements[lane] = from[lane * stride];
+  }
+  return load_as<Real>(elements);
+}
+
+// Up to a vector of elements at any stride. Lanes past the count read as an element of zero bits.
+template <class Real, class Element>
+SDPA_INLINE Vector<Real> load_some(const Element* from, int64_t stride, int64_t count) {
+  if (__builtin_expect(stride != 1, false)) return gather<Real>(from, stride, count);
+  if (__builtin_expect(count >= kLanes<Real>, true)) return load_as<Real>(from);
+  Element elements[kVectorBytes / sizeof(Element)];
+  write_unaligned(elements, PartialBytes::load(from, count * sizeof(Element)));
+  return load_as<Real>(elements);
+}
+
+// Up to a vector of consecutive elements.
+template <class Element>
+SDPA_INLINE void store_some(Element* to, Vector<Accumulator<Element>> values, int64_t count) {
+  if (__builtin_expect(count >= kLanes<Accumulator<Element>>, true)) return store(to, values);
+  Element elements[kVectorBytes / sizeof(Element)]{};
+  store(elements, values);
+  PartialBytes::store(to, read_unaligned<Vector<uint8_t>>(elements), count * sizeof(Element));
+}
+
+// Cuts both vectors into blocks of kBlock lanes, and interleaves their even (or odd) blocks.
+template <int kBlock, bool kOdd, class Reals, size_t... kLane>
+SDPA_INLINE Reals interleave(Reals a, Reals b, std::index_sequence<kLane...>) {
+  constexpr size_t kFromB = sizeof...(kLane) - kBlock;
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kLane + (kLane & kBlock ? kFromB : 0) + kOdd * kBlock)...);
+#else
+  return __builtin_shuffle(
+      a, b, BitsOf<Reals>{(kLane + (kLane & kBlock ? kFromB : 0) + kOdd * kBlock)...});
+#endif
+}
+
+template <int kBlock, bool kOdd, class Reals>
+SDPA_INLINE Reals interleave(Reals a, Reals b) {
+  return interleave<kBlock, kOdd>(a, b, std::make_index_sequence<kLanes<LaneOf<Reals>>>{});
+}
+
+// Transposes a square of lanes, by swapping off-diagonal blocks of halving size.
+template <class Reals, int kSize, int kBlock = kSize / 2>
+SDPA_INLINE void transpose(Reals (&square)[kSize]) {
+  static_assert(kSize == kLanes<LaneOf<Reals>>);
+  SDPA_UNROLL for (int row = 0; row < kSize; ++row) {
+    if (row & kBlock) continue;
+    const Reals upper = square[row], lower = square[row + kBlock];
+    square[row] = interleave<kBlock, false>(upper, lower);
+    square[row + kBlock] = interleave<kBlock, true>(upper, lower);
+  }
+  if constexpr (kBlock > 1) transpose<Reals, kSize, kBlock / 2>(square);
+}
+
+// Lane i of the result is the sum of all lanes of square[i]: a transposition that adds as it goes,
+// at a quarter of the cost of separate sums. Overwrites its argument.
+template <class Reals, int kSize, int kBlock = kSize / 2>
+SDPA_INLINE Reals sum_each(Reals (&square)[kSize]) {
+  static_assert(kSize == kLanes<LaneOf<Reals>>);
+  SDPA_UNROLL for (int row = 0; row < kBlock; ++row) {
+    const Reals upper = square[row], lower = square[row + kBlock];
+    square[row] = interleave<kBlock, false>(upper, lower) + interleave<kBlock, true>(upper, lower);
+  }
+  if constexpr (kBlock > 1) return sum_each<Reals, kSize, kBlock / 2>(square);
+  return square[0];
+}
+
+template <class Reals, class Combine, int kBlock = kLanes<LaneOf<Reals>> / 2>
+SDPA_INLINE LaneOf<Reals> reduce(Reals x, Combine combine) {
+  x = combine(interleave<kBlock, true>(x, x), x);
+  if constexpr (kBlock > 1) return reduce<Reals, Combine, kBlock / 2>(x, combine);
+  return x[0];
+}
+
+template <class Reals>
+SDPA_INLINE LaneOf<Reals> max_lane(Reals x) {
+  return reduce(x, [](Reals a, Reals b) { return max(a, b); });
+}
+
+template <class Reals>
+SDPA_INLINE LaneOf<Reals> min_lane(Reals x) {
+  return -max_lane(-x);
+}
+
+template <class Reals>
+SDPA_INLINE LaneOf<Reals> sum_lanes(Reals x) {
+  return reduce(x, [](Reals a, Reals b) { return a + b; });
+}
+
+}  // namespace sdpa::cpu::SDPA_ISA

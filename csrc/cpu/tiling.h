@@ -1,0 +1,24 @@
+// The sizes in which the kernels cut up the score matrix.
+#pragma once
+
+#include <cstdint>
+
+namespace sdpa::cpu {
+
+// Rows that are packed, and then scored, together. In float32 they fill one AVX-512 register tile.
+constexpr int64_t kQueryTile = 64;
+
+// Keys that are packed together. Their scores, and one operand beside them, stay in the L1 cache.
+constexpr int64_t kKeyTile = 128;
+
+// The grain at which hidden scores are skipped.
+constexpr int64_t kCellRows = kQueryTile / 2;
+constexpr int64_t kCellKeys = 16;
+
+// Up to this many rows, a query tile's lanes would be mostly idle, and the decode kernel runs.
+constexpr int64_t kMaxDecodeRows = 8;
+constexpr int64_t kDecodeKeyTile = 64;
+
+static_assert(kKeyTile % kCellKeys == 0 && kKeyTile % kQueryTile == 0);
+
+}  // namespace sdpa::cpu

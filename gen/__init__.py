@@ -1,0 +1,1 @@
+"""Emits the kernels' instantiation files and lookup table, and the ninja file that builds them."""

@@ -1,0 +1,95 @@
+"""Writes and runs a ninja file. Unlike torch's extension builder, it gives each file its own flags."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from gen.render import Source, write_if_changed
+
+CXX_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fvisibility-inlines-hidden",
+    "-ffp-contract=fast",  # The kernels write a * b + c and mean one instruction.
+    "-fno-math-errno",
+    "-Wall",
+    "-Wextra",
+)
+
+_RULES = """\
+rule compile
+  command = $compiler $flags -MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = compile $in
+rule link
+  command = $compiler $in $flags -o $out
+  description = link $out
+"""
+
+
+class Build:
+    """An incremental build in one folder. It honours CXX, CXXFLAGS, LDFLAGS and MAX_JOBS."""
+
+    def __init__(self, folder: Path, compiler: str | None = None) -> None:
+        self.folder = folder.resolve()
+        self._compiler = compiler or os.environ.get("CXX") or "c++"
+        self._statements: list[str] = []
+
+    def compile(self, sources: Iterable[Source], flags: Sequence[str] = ()) -> list[Path]:
+        objects = []
+        for source in sources:
+            target = self.folder / "objects" / source.path.parent.name / f"{source.path.stem}.o"
+            all_flags = [*CXX_FLAGS, *_environment_flags("CXXFLAGS"), *flags, *source.flags]
+            self.add("compile", target, [source.path], all_flags)
+            objects.append(target)
+        return objects
+
+    def link(self, name: str, objects: Sequence[Path], flags: Sequence[str] = ()) -> Path:
+        self.add("link", self.folder / name, objects, [*flags, *_environment_flags("LDFLAGS")])
+        return self.folder / name
+
+    def add(
+        self,
+        rule: str,
+        target: Path,
+        inputs: Sequence[Path],
+        flags: Sequence[str],
+        compiler: str | None = None,
+    ) -> None:
+        self._statements.append(
+            f"build {_path(target)}: {rule} {' '.join(map(_path, inputs))}\n"
+            f"  compiler = {(compiler or self._compiler).replace('$', '$$')}\n"
+            f"  flags = {shlex.join(flags).replace('$', '$$')}\n"
+        )
+
+    def run(self) -> None:
+        if not shutil.which(shlex.split(self._compiler)[0]):
+            raise RuntimeError(
+                f"sdpa needs a C++17 compiler and did not find '{self._compiler}': "
+                "install g++ or clang++, or name one in CXX"
+            )
+        write_if_changed(self.folder / "build.ninja", _RULES + "".join(self._statements))
+        jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
+        subprocess.run([_ninja_program(), "-C", str(self.folder), *jobs], check=True)
+
+
+def _environment_flags(name: str) -> list[str]:
+    return shlex.split(os.environ.get(name, ""))
+
+
+def _path(path: Path) -> str:
+    return str(path.resolve()).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def _ninja_program() -> str:
+    try:
+        from ninja import BIN_DIR
+    except ImportError:
+        return "ninja"
+    return shutil.which("ninja", path=BIN_DIR) or "ninja"
