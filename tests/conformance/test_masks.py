@@ -73,12 +73,12 @@ def test_the_least_negative_of_two_huge_fills_wins(backend, rows):
 )
 @pytest.mark.parametrize("rows", [3, 100])
 def test_a_huge_score_overcomes_a_finite_mask(backend, dtype, fill, size, rows):
-    query, key, value = qkv(rows, 400, dtype=dtype)
-    query[..., 0], key[..., 0] = 0, 0
-    query[:, :, 1, 0], key[:, :, 333, 0] = size, size
+    query, key, value = qkv(rows, 400, dtype=dtype, batch=2)
+    query[..., 0], key[..., 0], query[:, :, 1] = 0, 0, 0
+    query[:, :, 1, 0], key[1, 1, 333, 0] = size, size  # In the last head alone.
     mask = as_mask(torch.arange(400) < 48, fill, dtype)
     got = check_drop_in(backend, query, key, value, mask, wrt=("value",))
-    assert torch.equal(got.out[:, :, 1], value[:, :, 333])
+    assert torch.equal(got.out[1, 1, 1], value[1, 1, 333])
 
 
 @pytest.mark.parametrize("rows", [3, 100])
@@ -90,10 +90,11 @@ def test_very_low_plain_scores_lose_to_a_finite_mask(backend, rows):
     check_drop_in(backend, query, key, value, mask, wrt=("value",))
 
 
+@pytest.mark.parametrize(("slope", "plain"), [(100.0, 0), (-100.0, 399)])
 @pytest.mark.parametrize("rows", [3, 100])
-def test_alibi_overcomes_a_finite_mask(backend, rows):
-    mask = as_mask(torch.arange(400) < 16, -1e4, F64)
-    slopes = torch.tensor([100.0, 0.01], dtype=F64)
+def test_alibi_overcomes_a_finite_mask(backend, slope, plain, rows):
+    mask = as_mask(torch.arange(400) == plain, -1e4, F64)
+    slopes = torch.tensor([0.01, slope], dtype=F64)
     check(backend, *qkv(rows, 400, dtype=F64), mask=mask, alibi_slopes=slopes, wrt=("value",))
 
 
@@ -114,6 +115,14 @@ def test_one_odd_element_at_each_corner_of_a_tile(backend, hiding, odd_one_is_vi
         visible[entry, 0, row, key] = odd_one_is_visible
     inputs = qkv(70, 135, 8, batch=len(corners), heads=1)
     check_drop_in(backend, *inputs, as_mask(visible, hiding))
+
+
+@pytest.mark.parametrize("hiding", HIDINGS)
+@pytest.mark.parametrize("rows", [4, 40])
+def test_islands_of_visible_keys_in_a_long_range(backend, hiding, rows):
+    visible = torch.zeros(rows, 2200, dtype=torch.bool)
+    visible[:, 1000:1050] = visible[1:, 2047:2049] = visible[-1, -1] = True
+    check_drop_in(backend, *qkv(rows, 2200, heads=1), as_mask(visible, hiding))
 
 
 @pytest.mark.parametrize("hiding", HIDINGS)

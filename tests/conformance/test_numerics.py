@@ -19,6 +19,14 @@ def test_huge_scores_pick_the_best_key(backend, dtype, size, rows, keys):
     assert torch.equal(got.out, value.take_along_dim(best, -2))
 
 
+@pytest.mark.parametrize("size", [1e3, 1e5])
+@pytest.mark.parametrize("rows", [3, 70])
+def test_backward_at_huge_scores_finds_the_weights_of_forward(backend, size, rows):
+    # A score recomputed in another order is off by more than exp can bear.
+    query, key, value = qkv(rows, 300, 48)
+    check_drop_in(backend, query * size, key * size, value, wrt=("value",))
+
+
 @pytest.mark.parametrize("rows", [2, 40])
 @pytest.mark.parametrize("direction", [1, -1])
 def test_row_max_that_moves_in_every_tile(backend, rows, direction):

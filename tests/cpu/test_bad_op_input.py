@@ -1,6 +1,8 @@
 """Operators called directly refuse bad input by name, before a kernel can read out of bounds."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -97,11 +99,20 @@ def test_backward(name, fault):
         torch.ops.sdpa.attention_backward(**valid_arguments() | valid_saved_arguments() | fault)
 
 
-def test_tensor_whose_storage_was_freed():
-    arguments = valid_arguments()
-    arguments["key"].untyped_storage().resize_(0)  # As FSDP leaves a sharded parameter.
-    with pytest.raises(RuntimeError):
-        torch.ops.sdpa.attention_forward(**arguments)
+# FSDP leaves a sharded parameter like this. In its own process, since the fault is a crash.
+FREED_STORAGE = """
+import pytest, torch, sdpa
+for size in (0, 16):
+    query, key = torch.ones(1, 1, 4, 8), torch.ones(1, 1, 4, 8)
+    key.untyped_storage().resize_(size)
+    with pytest.raises(RuntimeError, match="key"):
+        torch.ops.sdpa.attention_forward(query, key, query, 1.0)
+"""
+
+
+def test_tensor_that_outgrows_its_storage(request):
+    command = [sys.executable, "-c", FREED_STORAGE]
+    assert subprocess.run(command, cwd=request.config.rootpath).returncode == 0
 
 
 def test_unknown_instruction_set():

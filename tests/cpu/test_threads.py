@@ -12,8 +12,13 @@ CAUSAL = {"window_right": 0}, {"causal": True}
 
 
 def shared_mask(*shape):
-    tensors = named(qkv(100, 150, batch=2, heads=4, kv_heads=2), mask=randn(*shape), sinks=randn(4))
+    tensors = named(qkv(270, 390, batch=2), mask=randn(*shape), sinks=randn(2))
     return tensors, {"needs_mask_grad": True}, {}
+
+
+def own_value_heads():
+    query, key, value = qkv(270, 270, heads=6)
+    return named((query, key[:, :2], value[:, :3])), {"window_left": 99}, {"window": (99, None)}
 
 
 def dropout():
@@ -28,13 +33,15 @@ WORKLOADS = {
     "one_causal_head": lambda: (named(qkv(600, 600, heads=1)), *CAUSAL),
     "one_key_tile": lambda: (named(qkv(2000, 20, heads=1)), {}, {}),
     "one_query_tile": lambda: (named(qkv(20, 2000, heads=1)), {}, {}),
-    "grouped_bfloat16": lambda: (named(qkv(150, 150, 16, BF16, heads=6, kv_heads=1)), *CAUSAL),
+    "grouped_bfloat16": lambda: (named(qkv(300, 300, 16, BF16, heads=6, kv_heads=1)), *CAUSAL),
     "many_small_heads": lambda: (named(qkv(11, 13, batch=7, heads=19)), {}, {}),
     "decode": lambda: (named(qkv(1, 9000, heads=4, kv_heads=1), sinks=randn(4)), {}, {}),
-    "mask_shared_by_all": lambda: shared_mask(1, 1, 100, 150),
-    "mask_shared_by_batch": lambda: shared_mask(1, 4, 100, 150),
-    "mask_shared_by_rows": lambda: shared_mask(2, 1, 1, 150),
-    "mask_shared_by_keys": lambda: shared_mask(1, 4, 100, 1),
+    "mask_shared_by_all": lambda: shared_mask(1, 1, 270, 390),
+    "mask_shared_by_batch": lambda: shared_mask(1, 2, 270, 390),
+    "mask_shared_by_rows": lambda: shared_mask(2, 1, 1, 390),
+    "mask_shared_by_keys": lambda: shared_mask(1, 2, 270, 1),
+    "mask_of_one_element": lambda: shared_mask(1, 1, 1, 1),
+    "own_value_heads": own_value_heads,
     "dropout": dropout,
 }
 
