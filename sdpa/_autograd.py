@@ -14,7 +14,8 @@ from sdpa._transforms import has_tangent, in_dual_level
 
 # In the order of the backward operator's results.
 _DIFFERENTIABLE = ("query", "key", "value", "mask", "sinks")
-_POSITIONS = [[field.name for field in fields(Problem)].index(name) for name in _DIFFERENTIABLE]
+_NAMES = [field.name for field in fields(Problem)]
+_POSITIONS = [_NAMES.index(name) for name in _DIFFERENTIABLE]
 
 
 def autograd_kernel(forward: OpOverload, backward: OpOverload) -> Callable[..., Any]:
@@ -39,8 +40,10 @@ class FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
         *arguments, forward, ctx.backward_op = inputs
+        problem = Problem(*arguments)
+        problem.for_backward = True
         with torch._C._AutoDispatchBelowAutograd():
-            out, row_max, row_sum = forward(*arguments)
+            out, row_max, row_sum = forward(*problem.arguments())
         tensors = [value if isinstance(value, Tensor) else None for value in arguments]
         ctx.scalars = [None if isinstance(value, Tensor) else value for value in arguments]
         ctx.save_for_backward(out, row_max, row_sum, *tensors)
@@ -89,5 +92,7 @@ def _differentiable_grads(
     outputs, upstream = [out], [grad_out]
     if grad_lse is not None and lse.requires_grad:
         outputs, upstream = [out, lse], [grad_out, grad_lse]
-    grads = iter(torch.autograd.grad(outputs, inputs, upstream, create_graph=create_graph))
+    grads = iter(
+        torch.autograd.grad(outputs, inputs, upstream, create_graph=create_graph, allow_unused=True)
+    )
     return [next(grads) if is_wanted else None for is_wanted in wanted]

@@ -47,6 +47,7 @@ def _short_arguments(p: Problem) -> tuple[Any, ...]:
         or p.num_splits
         or p.wide_results
         or p.deterministic
+        or p.for_backward
         or p.alibi_slopes is not None
         or p.sinks is not None
         or p.has_sequences()

@@ -57,6 +57,7 @@ class Problem:
     num_splits: int = 0
     wide_results: bool = False
     deterministic: bool = False
+    for_backward: bool = False  # Autograd sets it by itself.
     return_lse: bool = False
 
     def arguments(self) -> tuple[Any, ...]:
@@ -68,7 +69,7 @@ class Problem:
             self.batch_offset, self.head_offset, self.row_offset, self.key_offset,
             self.cu_seqlens_q, self.cu_seqlens_k, self.max_rows, self.max_keys,
             self.key_starts, self.key_ends, self.cache_index, self.block_table,
-            self.num_splits, self.wide_results, self.deterministic,
+            self.num_splits, self.wide_results, self.deterministic, self.for_backward,
         )  # fmt: skip
 
     def has_sequences(self) -> bool:

@@ -38,7 +38,7 @@ def split_sequences(problem: Problem) -> list[Problem]:
         key, value = (
             tensor[:, :, :0].sum(0, keepdim=True) for tensor in (problem.key, problem.value)
         )
-        return replace(dense, query=rows, key=key, value=value, alibi_slopes=None)
+        return replace(dense, query=rows, key=key, value=value, alibi_slopes=None, sinks=None)
 
     indices = range(count_sequences(problem))
     if problem.cu_seqlens_q is None:

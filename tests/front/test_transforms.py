@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import sdpa
+from sdpa._problem import Problem
 from tests import oracle
 from tests.compare import F64, assert_close, leaf, randn
 from tests.front.support import (
@@ -65,6 +67,23 @@ def test_a_block_inside_a_checkpoint_keeps_its_extent(reentrant):
 
     checkpoint(layers, *map(leaf, qkv()), use_reentrant=reentrant).sum().backward()
     assert chosen == ["cpu", "reference"] * 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, func.vmap], ids=["plain", "vmap"])
+def test_the_kernel_is_told_when_backward_will_follow(on_cpu, wrap):
+    told = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.sdpa.attention_forward.default:
+                told.append(Problem(*args).for_backward)
+            return op(*args, **(kwargs or {}))
+
+    query, key, value = qkv(rows=1)
+    with Spy():
+        wrap(ours)(query, key, value)
+        wrap(ours)(query, leaf(key), value)
+    assert told == [False, True]
 
 
 def test_second_derivatives(on_cpu):
