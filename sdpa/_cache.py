@@ -4,6 +4,8 @@ The CPU has its own in C++. These are torch operations that never read a tensor'
 so a CUDA graph can capture them. They therefore cannot raise on a bad index.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -61,15 +63,9 @@ def cache_append(
 
     A sequence with a bad index writes nothing, and its end is `BAD_LENGTH`.
     """
+    _check_tokens(k_cache, v_cache, k, v)
     sequences, tokens = k.shape[:2]
     entries, entry_size = k_cache.shape[:2]
-    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        _check_like(name, new, (sequences, tokens, *cache.shape[2:]), [cache.dtype], cache.device)
-        if any(
-            stride == 0 and size > 1
-            for size, stride in zip(cache.shape, cache.stride(), strict=True)
-        ):
-            raise RuntimeError(f"{name}_cache must have memory of its own, got an expanded tensor")
     old_end = cache_seqlens.long()
     start = torch.zeros_like(old_end) if cache_leftpad is None else cache_leftpad.long()
     end = old_end + tokens
@@ -119,6 +115,14 @@ def _write_where(
         cache[entry, slot] = torch.where(any_wanted, new.flatten(0, 1)[source], cache[0, 0])
 
 
+def _check_tokens(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
+        _check_like(name, new, (*k.shape[:2], *cache.shape[2:]), [k_cache.dtype], k_cache.device)
+        for size, stride in zip(cache.shape, cache.stride(), strict=True):
+            if stride == 0 and size > 1 and cache.numel() > 0:
+                raise RuntimeError(f"{name}_cache must have memory of its own, got an expanded one")
+
+
 def _check_tables(x: Tensor, rotary_cos: Tensor, rotary_sin: Tensor) -> None:
     shape, most = tuple(rotary_cos.shape), x.shape[3] // 2
     _check_like("rotary_cos", rotary_cos, shape, [x.dtype, torch.float32], x.device)
@@ -142,13 +146,14 @@ def _check_like(
         )
 
 
-def _rotary_fake(x: Tensor, *_: object, **__: object) -> Tensor:
+# The fakes check too, because one meta tensor among real ones is enough to send a call to them.
+def _rotary_fake(x: Tensor, rotary_cos: Tensor, rotary_sin: Tensor, *_: Any) -> Tensor:
+    _check_tables(x, rotary_cos, rotary_sin)
     return x.new_empty(x.shape)
 
 
-def _cache_append_fake(
-    k_cache: Tensor, v_cache: Tensor, k: Tensor, *_: object, **__: object
-) -> Tensor:
+def _cache_append_fake(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    _check_tokens(k_cache, v_cache, k, v)
     return k.new_empty(k.shape[0], dtype=torch.int32)
 
 

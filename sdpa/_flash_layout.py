@@ -1,7 +1,6 @@
 """From flash-attn's layouts and conventions to a `Problem`, and back."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
 from typing import Any
 
@@ -41,14 +40,18 @@ def check_indices(layout: tuple[str | int, ...], q: Tensor, **tables: Tensor | N
             )
 
 
+def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Rules out the lone query head that a `Problem` would broadcast."""
+    if q.shape[2] == 1 and (k.shape[2] > 1 or v.shape[2] > 1):
+        raise RuntimeError(
+            f"the head counts of k and v must divide q's 1, got {k.shape[2]} and {v.shape[2]}"
+        )
+
+
 def dense_problem(q: Tensor, k: Tensor, v: Tensor) -> Problem:
     check_layout(DENSE, q=q)
     check_layout((q.shape[0], *DENSE[1:]), k=k, v=v)
-    if max(k.shape[2], v.shape[2]) > q.shape[2]:  # `attend` would broadcast a lone query head.
-        raise RuntimeError(
-            f"the head counts of k and v must divide q's {q.shape[2]},"
-            f" got {k.shape[2]} and {v.shape[2]}"
-        )
+    check_heads(q, k, v)
     return Problem(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
 
 
@@ -97,7 +100,7 @@ def set_scoring(
 ) -> None:
     """A negative window side is unbounded, a negative softcap is off, and `causal` sets `right`."""
     is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
-    if not (is_pair and is_int64(window_size[0]) and is_int64(window_size[1])):
+    if not (is_pair and _is_int64(window_size[0]) and _is_int64(window_size[1])):
         raise RuntimeError(
             f"window_size must be two integers (left, right), -1 for unbounded, got {window_size!r}"
         )
@@ -110,7 +113,7 @@ def set_scoring(
     problem.alibi_slopes = alibi_slopes
 
 
-def is_int64(number: Any) -> bool:
+def _is_int64(number: Any) -> bool:
     return isinstance(number, INTEGERS) and number < 2**63
 
 
@@ -122,9 +125,3 @@ def run(problem: Problem) -> Result:
     if packed:
         return out.squeeze(0), None if lse is None else lse.squeeze(0)
     return out, lse
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa._flash_layout import check_indices, run, set_scoring, varlen_problem, without_autocast
+from sdpa._composite import without_autocast
+from sdpa._flash_layout import check_indices, run, set_scoring, varlen_problem
 from sdpa._problem import UNBOUNDED, Problem
 
 
@@ -61,6 +62,7 @@ def _problem(
     set_scoring(problem, query.shape[-1] ** -0.5 if scale is None else scale, is_causal, window)
     problem.key_ends = seqused_k
     problem.num_splits = num_splits or 0
+    problem.for_backward = seqused_k is None  # Autograd is above us, so assume that it is on.
     problem.return_lse = True
     return problem
 

@@ -9,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa import _cache, _dispatch
+from sdpa import _cache
+from sdpa._composite import normalise, without_autocast
+from sdpa._dispatch import choose, run_on
 from sdpa._flash_layout import (
     DENSE,
     INTEGERS,
     PAGED,
+    check_heads,
     check_indices,
     check_layout,
     dense_problem,
-    is_int64,
     run,
     set_scoring,
     varlen_problem,
-    without_autocast,
 )
 from sdpa._problem import UNBOUNDED, Problem
 
@@ -217,6 +218,7 @@ def flash_attn_with_kvcache(
     """
     check_layout(DENSE, q=q)
     check_layout(DENSE if block_table is None else PAGED, k_cache=k_cache, v_cache=v_cache)
+    check_heads(q, k_cache, v_cache)
     batch = q.shape[0]
     if isinstance(cache_seqlens, INTEGERS):
         cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int32)
@@ -231,8 +233,8 @@ def flash_attn_with_kvcache(
     _check_new_tokens(batch, k, v, rotary_cos, rotary_sin, cache_seqlens)
     if cache_batch_idx is not None and block_table is not None:
         raise RuntimeError("cache_batch_idx must be None when block_table is given")
-    if not (is_int64(num_splits) and num_splits >= 0):
-        raise RuntimeError(f"num_splits must be an integer of at least 0, got {num_splits!r}")
+    if not (isinstance(num_splits, INTEGERS) and 0 <= num_splits < 2**31):
+        raise RuntimeError(f"num_splits must be an int32 of at least 0, got {num_splits!r}")
 
     # Autocast would copy the whole cache at every step.
     with torch.no_grad(), without_autocast(q.device):
@@ -251,9 +253,11 @@ def flash_attn_with_kvcache(
         if cache_batch_idx is None and block_table is None:
             problem.key = _first_entries("k_cache", problem.key, batch)
             problem.value = _first_entries("v_cache", problem.value, batch)
+        # Whatever can refuse the call must do so before the cache is written.
+        lead = normalise(problem)
+        backend = choose(problem)
 
         if k is not None:
-            _dispatch.validate(problem)
             if rotary_cos is not None:
                 advance = problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
                 problem.query = _cache.ROTARY(
@@ -265,7 +269,8 @@ def flash_attn_with_kvcache(
             )  # fmt: skip
             if not torch.compiler.is_compiling():
                 torch.autograd.graph.increment_version((k_cache, v_cache))
-        out, lse = run(problem)
+        out, lse = run_on(backend, problem, lead)
+    out = out.transpose(1, 2)
     return (out, lse) if return_softmax_lse else out
 
 

@@ -26,6 +26,7 @@ BAD_READS = [
     ({"q": ones(2, 4, 8)}, r"q must be a tensor of shape \(batch, length, heads, dim\)"),
     ({"q": ones(2, 2, 3, 8)}, "head counts"),
     ({"q": ones(2, 2, 1, 8)}, "head counts"),
+    ({"q": ones(2, 2, 1, 8), "cache_seqlens": None}, "head counts"),
     ({"q": ones(2, 2, 4, 6)}, "same last dimension"),
     ({"q": ones(2, 2, 4, 8).half()}, "share a dtype"),
     ({"q": ones(2, 2, 4, 8).to("meta")}, "meta"),
@@ -54,6 +55,7 @@ BAD_READS = [
     ({"softmax_scale": "1"}, "scale"),
     ({"alibi_slopes": ones(3)}, "alibi_slopes"),
     ({"num_splits": -1}, "num_splits"),
+    ({"num_splits": 2**31}, "num_splits"),
     ({"num_splits": 1.5}, "num_splits"),
 ]
 BAD_APPENDS = [
@@ -67,6 +69,7 @@ BAD_APPENDS = [
     ({"v": ones(2, 2, 2, 8).half()}, "v must have dtype float32, got float16"),
     ({"v": ones(2, 2, 2, 8).to("meta")}, "meta"),
     ({"rotary_cos": ones(6, 2)}, "rotary_sin must be a tensor"),
+    (tables(6, 2) | {"rotary_sin": ones(6, 2).to("meta")}, "rotary_sin must .* on cpu"),
     (tables(6, 5), "rotary_cos must have at most"),
     (tables(2, 2), "rotary_cos has positions 0 to 1, but .* sequence 1 at 1 to 2"),
     (tables(3, 2) | {"q": ones(2, 3, 4, 8), "causal": True}, "sequence 1 at 1 to 3"),

@@ -4,7 +4,6 @@ import io
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from sdpa.flash_attn import (
     flash_attn_qkvpacked_func,
@@ -14,30 +13,25 @@ from sdpa.flash_attn import (
 from tests.compare import F32, leaf, randn
 from tests.flash_attn.sequence_oracle import int32, offsets, rotary_tables
 
-each_compiler = pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
 
-
-def compile_counting(function, compiler):
+@pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def compile_once(request):
     torch.compiler.reset()
-    counter = CompileCounterWithBackend(compiler)
-    return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield torch.compile(backend=request.param, fullgraph=True, dynamic=True)
 
 
-@each_compiler
-def test_training_compiles_once(compiler):
+def test_training_compiles_once(compile_once):
     def attend(qkv, cu_seqlens, longest):
         packed = flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, longest, causal=True)
         return packed + flash_attn_qkvpacked_func(qkv[None], window_size=(4, 2))[0]
 
-    compiled, counter = compile_counting(attend, compiler)
+    compiled = compile_once(attend)
     for lengths in ([6, 0, 11, 1], [30, 9]):
         arguments = leaf(randn(sum(lengths), 3, 2, 8)), offsets(lengths), max(lengths)
         outs = [function(*arguments) for function in (compiled, attend)]
         torch.testing.assert_close(*outs)
         torch.testing.assert_close(*(torch.autograd.grad(x.sum(), arguments[0]) for x in outs))
-    assert counter.frame_count == 1
 
 
 class DecodeStep(torch.nn.Module):
@@ -63,16 +57,14 @@ def assert_same_step(traced, eager, lengths, paged):
     torch.testing.assert_close((traced(*got), got), (eager(*want), want))
 
 
-@each_compiler
 @pytest.mark.parametrize(
     ("steps", "paged"), [([int32([0, 5]), int32([11, 2])], True), ([5, 9], False)]
 )
-def test_decode_compiles_once(compiler, steps, paged):
+def test_decode_compiles_once(compile_once, steps, paged):
     step = DecodeStep()
-    compiled, counter = compile_counting(step, compiler)
+    compiled = compile_once(step)
     for lengths in steps:
         assert_same_step(compiled, step, lengths, paged)
-    assert counter.frame_count == 1
 
 
 def test_an_exported_decode_step_reloads():
