@@ -34,16 +34,19 @@ def _widen_alike(got, want, label):
     return got.nan_to_num(0, 0, 0), want.nan_to_num(0, 0, 0)
 
 
+def error_limit(want, dtype):
+    return TOLERANCE[dtype] * max(float(want.abs().max()), FLOOR)
+
+
 def assert_close(got, want, dtype=None, label="result"):
     """Shapes, NaNs and infinities agree exactly, and the rest within `dtype`'s tolerance.
 
     `dtype` is the precision of the computation, by default that of `got`.
     """
-    tolerance = TOLERANCE[dtype or got.dtype]
+    dtype = dtype or got.dtype
     got, want = _widen_alike(got, want, label)
     if got.numel():
-        error = float((got - want).abs().max())
-        limit = tolerance * max(float(want.abs().max()), FLOOR)
+        error, limit = float((got - want).abs().max()), error_limit(want, dtype)
         assert error <= limit, f"{label}: error {error:.3g}, limit {limit:.3g}"
 
 

@@ -15,7 +15,7 @@ from tests import machine
 from tests.compare import DTYPES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Backend:
     label: str
     name: str  # What `sdpa.backend` calls it.
@@ -26,6 +26,9 @@ class Backend:
     complete: bool = False  # It must serve every problem: a skip would be a failure.
     setup: Callable[[], AbstractContextManager] = nullcontext
     marks: tuple = ()
+
+    def __repr__(self):
+        return self.label
 
     @contextmanager
     def forced(self):

@@ -2,12 +2,21 @@
 
 from types import SimpleNamespace
 
+import hypothesis
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sdpa
 from tests import oracle
-from tests.compare import F64, accumulation_dtype, assert_close, assert_lse_close, leaf, randn
+from tests.compare import (
+    F64,
+    accumulation_dtype,
+    assert_close,
+    assert_lse_close,
+    error_limit,
+    leaf,
+    randn,
+)
 
 QKV = ("query", "key", "value")
 
@@ -44,6 +53,19 @@ def as_pytorch_call(query, key, value, *, mask=None, causal=False, align="top_le
     )
 
 
+def _is_well_conditioned(out, lse, grad_out, leaves, grads):
+    """Whether rounding `out` leaves room in the tolerance for a kernel's own errors.
+
+    Backward reads the rounded output, which acts as a small gradient on the LSE. Random problems
+    now and then have true gradients that cancel to less than that. Only the oracle decides.
+    """
+    dtype = grad_out.dtype
+    grad_lse = (grad_out * (out - out.to(dtype))).sum(-1)
+    shifts = torch.autograd.grad(lse, leaves, grad_lse, materialize_grads=True)
+    pairs = zip(shifts, grads, strict=True)
+    return all(shift.abs().max() <= error_limit(grad, dtype) / 4 for shift, grad in pairs)
+
+
 def check(backend, query, key, value, *, wrt=QKV, grad_out=None, call=sdpa.attention, **options):
     """Compare the output, the LSE if asked for, and the gradients of the arguments in `wrt`.
 
@@ -58,9 +80,8 @@ def check(backend, query, key, value, *, wrt=QKV, grad_out=None, call=sdpa.atten
     if options.get("dropout_p"):
         shape = (*query.shape[:-1], key.size(-2))
         exact["keep"] = next_dropout_keep(backend, shape, options["dropout_p"])
-    got, want = call(**ours), oracle.attention(**exact)
-    if not options.get("return_lse"):
-        got, want = (got,), (want,)
+    got, exact_results = call(**ours), oracle.attention(**exact | {"return_lse": True})
+    got, want = (got, exact_results) if options.get("return_lse") else ((got,), exact_results[:1])
 
     dtype = query.dtype
     assert got[0].dtype == dtype
@@ -74,7 +95,10 @@ def check(backend, query, key, value, *, wrt=QKV, grad_out=None, call=sdpa.atten
 
     if wrt:
         grads = torch.autograd.grad(got, [ours[n] for n in wrt], list(map(backend.place, upstream)))
-        wants = torch.autograd.grad(want, [exact[n] for n in wrt], [g.double() for g in upstream])
+        leaves = [exact[name] for name in wrt]
+        wants = torch.autograd.grad(want, leaves, [g.double() for g in upstream], retain_graph=True)
+        if hypothesis.currently_in_test_context():
+            hypothesis.assume(_is_well_conditioned(*exact_results, upstream[0], leaves, wants))
         for name, grad, want_grad in zip(wrt, grads, wants, strict=True):
             assert grad.dtype == given[name].dtype
             # A float32 mask beside float64 inputs has a gradient of its own precision.
