@@ -13,8 +13,9 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))  # Build frontends leave it off, and PyPI has an unrelated `gen`.
 
+from gen.files import Source  # noqa: E402
 from gen.ninja import Build  # noqa: E402
-from gen.render import Source, generate  # noqa: E402
+from gen.render import generate  # noqa: E402
 
 # The oldest Python and torch whose stable ABIs the one binary keeps to.
 PYTHON_TAG = "cp310"

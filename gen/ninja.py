@@ -1,4 +1,4 @@
-"""Writes and runs a ninja file. Unlike torch's extension builder, it gives each file its own flags."""
+"""Writes and runs a ninja file. Unlike torch's extension builder, it has flags per file."""
 
 import os
 import shlex
@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gen.render import Source, write_if_changed
+from gen.files import Source, write_if_changed
 
 CXX_FLAGS = (
     "-std=c++17",

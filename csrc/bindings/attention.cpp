@@ -26,7 +26,7 @@ void backward_on_cpu(const BackwardParams& params, int32_t /*device_index*/) {
   "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_rows=0, SymInt max_keys=0, " \
   "Tensor? key_starts=None, Tensor? key_ends=None, Tensor? cache_index=None, "                   \
   "Tensor? block_table=None, int num_splits=0, bool wide_results=False, "                        \
-  "bool deterministic=False, bool needs_grad=False"
+  "bool deterministic=False, bool for_backward=False"
 
 STABLE_TORCH_LIBRARY(sdpa, library) {
   library.def("attention_forward(" SDPA_ARGUMENTS

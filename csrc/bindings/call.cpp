@@ -57,7 +57,7 @@ Call::Call(const AttentionArguments& arguments, ForwardParams& params)
   read_dropout(params.dropout);
   check_between("num_splits", arguments.num_splits, 0, INT32_MAX);
   params.num_splits = arguments.num_splits;
-  params.needs_grad = arguments.needs_grad;
+  params.for_backward = arguments.for_backward;
 }
 
 void Call::read_inputs(ForwardParams& params) const {

@@ -23,7 +23,7 @@ struct AttentionArguments {
   int64_t max_rows, max_keys;
   OptionalTensor key_starts, key_ends, cache_index, block_table;
   int64_t num_splits;
-  bool wide_results, deterministic, needs_grad;
+  bool wide_results, deterministic, for_backward;
 };
 
 // What attention_backward takes before those.

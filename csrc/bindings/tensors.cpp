@@ -57,6 +57,19 @@ std::string tuple_text(Iterator begin, Iterator end) {
   return text + (end - begin == 1 ? ",)" : ")");
 }
 
+// A storage can shrink under its tensor, as FSDP's do while their parameters are sharded.
+void check_storage(const Argument& argument) {
+  int64_t elements = argument.tensor.storage_offset() + 1, bytes;
+  for (int dim = 0; dim < argument.rank; ++dim) {
+    if (argument.sizes[dim] == 0) return;
+    elements += (argument.sizes[dim] - 1) * argument.strides[dim];
+  }
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(argument.tensor.get(), &bytes));
+  const int64_t needed = elements * argument.tensor.element_size();
+  SDPA_CHECK(needed <= bytes, argument.name, " of shape ", ShapeOf{argument},
+             " needs a storage of ", needed, " bytes, got one of ", bytes);
+}
+
 }  // namespace
 
 Argument::Argument(const char* name, const Tensor& tensor, int rank)
@@ -70,6 +83,7 @@ Argument::Argument(const char* name, const Tensor& tensor, int rank)
   dtype = tensor.scalar_type();
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));
   device_index = tensor.get_device_index();
+  check_storage(*this);
 }
 
 Argument::Argument(const char* name, const Tensor& tensor, int rank, const Argument& neighbour)

@@ -84,7 +84,7 @@ struct ForwardParams {
   double scale = 1;
   double softcap = 0;
   int64_t num_splits = 0;
-  bool needs_grad = false;
+  bool for_backward = false;
 
   SDPA_HOST_DEVICE int64_t key_head(int64_t head) const { return head / (heads / key_heads); }
   SDPA_HOST_DEVICE int64_t value_head(int64_t head) const { return head / (heads / value_heads); }

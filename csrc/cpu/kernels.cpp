@@ -25,7 +25,7 @@ void run_forward(const ForwardParams& params, const ThreadPool& pool) {
   // Decode sums a score in another order than backward does. Where scores are huge, that last bit
   // would make backward's exp(score - row_max) wildly wrong.
   const bool decodes =
-      params.max_rows <= kMaxDecodeRows && !params.dropout.seed && !params.needs_grad;
+      params.max_rows <= kMaxDecodeRows && !params.dropout.seed && !params.for_backward;
   const Kernels kernels = kernels_for(params);
   (decodes ? kernels.decode : kernels.forward)(params, pool);
 }

@@ -1,0 +1,59 @@
+"""The CPU kernels' instantiation files and lookup table."""
+
+from pathlib import Path
+
+from gen.files import Source, fill
+from gen.variants.cpu import CPU_PASSES, CpuVariant, Isa, cpu_variant, cpu_variants, isas_for
+from gen.variants.dtypes import DTYPES, Dtype
+
+
+def cpu_sources(folder: Path, machine: str) -> dict[Source, str]:
+    """Each file with its text, in the order to link them.
+
+    Of an inline function that several objects define, the linker keeps the first. With the plainest
+    instruction set first, code shared with it never holds an instruction that it lacks.
+    """
+    texts = {Source(folder / "cpu_table.cpp"): _cpu_table(machine)}
+    for variant in cpu_variants(machine):
+        source = Source(folder / f"cpu_{variant.name}.cpp", variant.isa.flags)
+        texts[source] = fill("cpu_kernel.cpp", **_variant_fields(variant))
+    return texts
+
+
+def _variant_fields(variant: CpuVariant) -> dict[str, str]:
+    return {
+        "signature": _signature(variant),
+        "isa": variant.isa.name,
+        "pass_name": variant.pass_name,
+        "argument": variant.argument,
+    }
+
+
+def _signature(variant: CpuVariant) -> str:
+    return f"void {variant.name}(const {variant.params}& params, const ThreadPool& pool)"
+
+
+def _cpu_table(machine: str) -> str:
+    isas = isas_for(machine)
+    return fill(
+        "cpu_table.cpp",
+        declarations="\n".join(f"{_signature(v)};" for v in cpu_variants(machine)),
+        lookups="\n".join(_cpu_lookup(isa) for isa in isas),
+        entries="\n".join(
+            f'      {{"{isa.name}", has_{isa.name}, {isa.name}_kernels}},' for isa in isas
+        ),
+    )
+
+
+def _cpu_lookup(isa: Isa) -> str:
+    def case(dtype: Dtype) -> str:
+        names = (cpu_variant(isa, name, dtype).name for name in CPU_PASSES)
+        return f"    case Dtype::{dtype.enumerator}: return {{{', '.join(names)}}};"
+
+    tests = [f'__builtin_cpu_supports("{feature}")' for feature in isa.features]
+    return fill(
+        "cpu_lookup.cpp",
+        isa=isa.name,
+        test=" && ".join(tests) or "true",
+        cases="\n".join(map(case, DTYPES)),
+    )
