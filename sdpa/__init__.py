@@ -1,11 +1,20 @@
 """Fused attention kernels for PyTorch."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from sdpa import flash_attn
 from sdpa._activate import activate, deactivate
 from sdpa._api import attention, explain, scaled_dot_product_attention
 from sdpa._dispatch import backend
 from sdpa._merge import merge
 
+if TYPE_CHECKING:
+    from sdpa import distributed as distributed
+    from sdpa import integrations as integrations
+    from sdpa._graphs import graphed
+
+# The subpackages stay out, so that `from sdpa import *` works in a torch without `distributed`.
 __all__ = [
     "activate",
     "attention",
@@ -13,6 +22,20 @@ __all__ = [
     "deactivate",
     "explain",
     "flash_attn",
+    "graphed",
     "merge",
     "scaled_dot_product_attention",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the larger parts on first use."""
+    if name in ("distributed", "integrations"):
+        return import_module(f"sdpa.{name}")
+    if name == "graphed":
+        return import_module("sdpa._graphs").graphed
+    raise AttributeError(f"module 'sdpa' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), "distributed", "graphed", "integrations"})
