@@ -1,70 +1,11 @@
 """The backends that the conformance suite runs on. A new backend is one more `Backend` here."""
 
-import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 
-import hypothesis
 import pytest
-import torch
 
-import sdpa
 from tests import machine
-from tests.compare import DTYPES
-
-
-@dataclass(frozen=True, repr=False)
-class Backend:
-    label: str
-    name: str  # What `sdpa.backend` calls it.
-    device: str = "cpu"
-    dtypes: tuple[torch.dtype, ...] = DTYPES
-    max_scores: float = math.inf  # Batch x heads x rows x keys of the largest affordable call.
-    max_length: int = 300  # Of the sequences in random problems.
-    complete: bool = False  # It must serve every problem: a skip would be a failure.
-    setup: Callable[[], AbstractContextManager] = nullcontext
-    marks: tuple = ()
-
-    def __repr__(self):
-        return self.label
-
-    @contextmanager
-    def forced(self):
-        with self.setup(), sdpa.backend(self.name):
-            yield
-
-    def place(self, tensor):
-        """`tensor` on this backend's device, with its strides, offset and gaps as they were."""
-        if not isinstance(tensor, torch.Tensor) or tensor.device.type == self.device:
-            return tensor
-        storage = tensor.new_empty(0).set_(tensor.untyped_storage()).to(self.device)
-        return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-    def require(self, query, key, value, **options):
-        """Leave the test, or the Hypothesis example, unless this backend takes the problem."""
-        reason = self._objection(query, key, value, options)
-        if reason is None:
-            return
-        assert not self.complete, f"{self.label} must serve every problem, but: {reason}"
-        if hypothesis.currently_in_test_context():
-            hypothesis.reject()
-        pytest.skip(f"{self.label}: {reason}")
-
-    def _objection(self, query, key, value, options):
-        if query.dtype not in self.dtypes:
-            return f"not tested in {query.dtype}"
-        if math.prod(query.shape[:-1]) * key.size(-2) > self.max_scores:
-            return "over its size budget"
-        try:
-            assert sdpa.explain(query, key, value, **options).backend == self.name
-        except RuntimeError as error:
-            if "cannot serve" not in str(error):
-                raise
-            return str(error)
-        return None
-
+from tests.conformance.backend import Backend
 
 BACKENDS = [
     *(

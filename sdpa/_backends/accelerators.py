@@ -1,0 +1,9 @@
+"""Ranks the GPU backends: after the CPU's, so that a CPU call never asks them anything."""
+
+from sdpa._backends.gpu import GpuBackend
+from sdpa._dispatch import add_backend
+
+GPU_BACKENDS: tuple[GpuBackend, ...] = ()
+
+for _backend in GPU_BACKENDS:
+    add_backend(_backend)

@@ -1,0 +1,53 @@
+"""All that dispatch asks about a GPU. Tests put an imagined one behind the same interface."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend
+
+from sdpa._problem import Problem
+
+
+class GpuFacts(NamedTuple):
+    name: str
+    architecture: str  # "sm_90", or on ROCm "gfx942"
+    capability: int  # 90 for sm_90; 0 on ROCm
+    shared_memory: int  # the most bytes that one block can ask for
+    multiprocessors: int
+
+
+class Gpus:
+    """This machine's GPUs, as PyTorch reports them."""
+
+    device_type = "cuda"
+
+    def facts(self, device: torch.device) -> GpuFacts | None:
+        """None if there is no such GPU, as when tracing with fake tensors."""
+        return _read_facts(device.index) if torch.cuda.is_available() else None
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def picks_cudnn(self, problem: Problem, is_causal: bool) -> bool:
+        """Whether PyTorch's own attention would send this call to cuDNN."""
+        query, key = problem.query, problem.key
+        call = (query, key, problem.value, problem.mask, problem.dropout_p, is_causal)
+        grouped = bool(key.shape[1] != query.shape[1])
+        if torch.compiler.is_compiling():  # The exact question below cannot be traced.
+            return cuda.can_use_cudnn_attention(cuda.SDPAParams(*call, grouped))
+        choice = torch._fused_sdp_choice(*call, scale=problem.scale, enable_gqa=grouped)
+        return choice == SDPBackend.CUDNN_ATTENTION.value
+
+
+@cache
+def _read_facts(index: int) -> GpuFacts:
+    gpu = torch.cuda.get_device_properties(index)
+    if torch.version.hip:
+        architecture, capability = gpu.gcnArchName.split(":")[0], 0
+        shared_memory = getattr(gpu, "shared_memory_per_block", 64 * 1024)
+    else:
+        capability = 10 * gpu.major + gpu.minor
+        architecture, shared_memory = f"sm_{capability}", gpu.shared_memory_per_block_optin
+    return GpuFacts(gpu.name, architecture, capability, shared_memory, gpu.multi_processor_count)
