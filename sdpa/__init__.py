@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sdpa import flash_attn
 from sdpa._activate import activate, deactivate
 from sdpa._api import attention, explain, scaled_dot_product_attention
+from sdpa._backends import accelerators as _accelerators  # noqa: F401  (ranks the GPU backends)
 from sdpa._dispatch import backend
 from sdpa._merge import merge
 

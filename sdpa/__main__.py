@@ -1,8 +1,10 @@
 """`python -m sdpa`."""
 
 import argparse
+import os
+import sys
 
-from sdpa import _demo, _info
+from sdpa import _demo, _info, _run
 
 
 def main() -> None:
@@ -14,7 +16,24 @@ def main() -> None:
     commands.add_parser("info", help="print versions, instruction sets and backends").set_defaults(
         run=_info.main
     )
-    parser.parse_args().run()
+    run = commands.add_parser(
+        "run",
+        help="run a script activated, then list which backend served its calls",
+        usage="%(prog)s SCRIPT [ARGS ...]",
+    )
+    run.add_argument("script", metavar="SCRIPT", type=_existing_file, help="a Python file")
+
+    if sys.argv[1:2] == ["run"]:
+        # What follows the script is its own: argparse would take a `--` out of it.
+        _run.main(run.parse_args(sys.argv[2:3]).script, sys.argv[3:])
+    else:
+        parser.parse_args().run()
+
+
+def _existing_file(path: str) -> str:
+    if not os.path.isfile(path):
+        raise argparse.ArgumentTypeError(f"must be an existing file, got {path!r}")
+    return path
 
 
 if __name__ == "__main__":

@@ -2,21 +2,25 @@
 
 import threading
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import attention as torch_attention
 
-from sdpa import _varlen_route
+from sdpa import _multi_head_route, _tally, _varlen_route
 from sdpa._api import torch_problem
-from sdpa._backends.pytorch import TORCH
+from sdpa._backends.pytorch import TORCH, why_torch_keeps_calls
+from sdpa._compile_key import key_compiled_code_on_routing, routing
 from sdpa._composite import normalise
-from sdpa._dispatch import choose, run_on
+from sdpa._dispatch import choose, kind_of_call, run_on
+from sdpa._plain import attend_if_plain
 
 _TORCH_SDPA = torch.ops.aten.scaled_dot_product_attention.default
 # PyTorch's operator decomposes above autograd. On these keys we see its own arguments instead,
 # with a boolean mask still boolean.
-_DISPATCH_KEYS = ("CPU", "AutogradCPU")
+_DISPATCH_KEYS = ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA")
+# Our name for `torch.nn.attention.activate_flash_attention_impl`.
+_IMPL_NAME = "sdpa"
 
 _lock = threading.Lock()
 _overrides: torch.library.Library | None = None
@@ -36,35 +40,78 @@ class Activation:
             deactivate()
 
 
+class _ImplHandle:
+    """What PyTorch's registry of flash attention implementations holds while ours is active."""
+
+    def __init__(self) -> None:
+        self._was_active = activate()._was_active
+
+    def remove(self) -> None:
+        if not self._was_active:
+            _remove_overrides()
+
+
 def activate() -> Activation:
     """Sends `torch.nn.functional.scaled_dot_product_attention` here, in every thread."""
     global _overrides
     with _lock:
         was_active = _overrides is not None
         if not was_active:
+            key_compiled_code_on_routing()
             library = torch.library.Library("aten", "IMPL")
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                 for dispatch_key in _DISPATCH_KEYS:
                     library.impl(_TORCH_SDPA, _routed_sdpa, dispatch_key)
                 _varlen_route.register(library)
-            _overrides = library
+                _multi_head_route.register(library)
+            _overrides, routing.is_active = library, True
     return Activation(was_active)
 
 
 def deactivate() -> None:
     """Undoes `activate()`. Does nothing if it is not in force."""
+    _remove_overrides()
+    restore = getattr(torch_attention, "restore_flash_attention_impl", None)  # Not in torch 2.10.
+    if restore is not None and torch_attention.current_flash_attention_impl() == _IMPL_NAME:
+        restore()
+
+
+def _remove_overrides() -> None:
     global _overrides
     with _lock:
         if _overrides is not None:
             _overrides._destroy()
-            _overrides = None
+            _overrides, routing.is_active = None, False
 
 
-def _routed_sdpa(*arguments: Any, **options: Any) -> Tensor:
-    problem = torch_problem(*arguments, **options)
-    lead = normalise(problem)
-    chosen = choose(problem)
-    if chosen is TORCH:  # Its `run` would come back here.
-        return _TORCH_SDPA.decompose(*arguments, **options)
-    return run_on(chosen, problem, lead)[0]
+def _routed_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    reason = why_torch_keeps_calls()
+    if reason is None:
+        out = attend_if_plain(*arguments, scale, enable_gqa, False)
+        if out is not None:
+            return out
+        problem = torch_problem(*arguments, scale, enable_gqa)
+        lead = normalise(problem)
+        chosen = choose(problem)
+        if chosen is not TORCH:  # Its `run` would come back here.
+            return run_on(chosen, problem, lead)[0]
+        kind = kind_of_call(TORCH, problem)
+    else:
+        kind = _tally.Kind(TORCH.name, "scaled_dot_product_attention", reason)
+    with _tally.counting(kind, query, key):
+        return _TORCH_SDPA.decompose(*arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+torch_attention.register_flash_attention_impl(_IMPL_NAME, register_fn=_ImplHandle)

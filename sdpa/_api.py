@@ -7,10 +7,12 @@ from torch import SymInt, Tensor
 
 from sdpa._checks import check_tensors, check_ungrouped_heads
 from sdpa._dispatch import Explanation, attend, explain_problem
+from sdpa._plain import attend_if_plain
 from sdpa._problem import UNBOUNDED, Problem
 
 Window = tuple[int | None, int | None]
 Align = Literal["bottom_right", "top_left"]
+_ALIGNS = ("bottom_right", "top_left")
 
 
 def scaled_dot_product_attention(
@@ -28,6 +30,11 @@ def scaled_dot_product_attention(
 
     `attn_mask` and `is_causal` may be given together. A row that sees no key gives zeros.
     """
+    out = attend_if_plain(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, False
+    )
+    if out is not None:
+        return out
     problem = torch_problem(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     return attend(problem)[0]
 
@@ -74,6 +81,13 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
         dropout_p: The probability of dropping a weight.
         return_lse: Also returns each row's differentiable log-sum-exp, `(..., heads, length)`.
     """
+    has_extras = not (window is None and softcap is None and alibi_slopes is None and sinks is None)
+    if not (has_extras or return_lse) and align in _ALIGNS:
+        out = attend_if_plain(
+            query, key, value, mask, dropout_p, causal, scale, True, align == "bottom_right"
+        )
+        if out is not None:
+            return out
     problem = attention_problem(
         query,
         key,
@@ -142,7 +156,7 @@ def attention_problem(
 ) -> Problem:
     """The problem that `attention`'s arguments describe."""
     check_tensors(query, key, value)
-    if align not in ("bottom_right", "top_left"):
+    if align not in _ALIGNS:
         raise RuntimeError(f"align must be 'bottom_right' or 'top_left', got {align!r}")
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window_sides(window)
     return Problem(

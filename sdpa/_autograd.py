@@ -1,7 +1,7 @@
 """The derivative of a forward operator."""
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -65,6 +65,9 @@ class FusedAttention(torch.autograd.Function):
             grads = _differentiable_grads(Problem(*arguments), wanted, grad_out, grad_lse)
         else:
             needs_mask_grad = wanted[_DIFFERENTIABLE.index("mask")]
+            # The switch may have been turned on since forward ran, or was exported.
+            if torch.are_deterministic_algorithms_enabled():
+                arguments = list(replace(Problem(*arguments), deterministic=True).arguments())
             grads = ctx.backward_op(
                 grad_out, grad_lse, out, row_max, row_sum, needs_mask_grad, *arguments
             )

@@ -18,6 +18,8 @@ def normalise(problem: Problem) -> Shape | None:
     """
     if torch._C._is_any_autocast_enabled():
         _autocast(problem)
+    if torch.are_deterministic_algorithms_enabled():
+        problem.deterministic = True
     if problem.is_nested():
         return None  # They have no shape to check. Only PyTorch serves them.
 

@@ -1,10 +1,12 @@
 """Takes a problem to the backend that serves it."""
 
 from contextlib import AbstractContextManager
-from copy import copy
 from dataclasses import dataclass
 
-from sdpa._backends.base import Backend
+import torch
+
+from sdpa import _tally
+from sdpa._backends.base import Backend, KernelBackend
 from sdpa._backends.cpu import CPU
 from sdpa._backends.pytorch import TORCH
 from sdpa._backends.reference import REFERENCE
@@ -17,6 +19,7 @@ from sdpa._transforms import needs_formula
 # Unless one is forced, the first of these that can serve a problem does.
 PREFERENCE: list[Backend] = [CPU, TORCH, REFERENCE]
 BACKENDS: dict[str, Backend] = {each.name: each for each in PREFERENCE}
+_NEEDS_FORMULA = "forward-mode AD or torch.func transforms other than vmap"
 
 
 def add_backend(new: Backend, *, automatic: bool = True) -> None:
@@ -44,18 +47,18 @@ def attend(problem: Problem) -> Result:
     return run_on(choose(problem), problem, lead)
 
 
-def validate(problem: Problem) -> None:
-    """Raises what `attend` would raise before its kernel, for callers that write to a cache first.
-
-    The values in sequence tensors are left to the backend.
-    """
-    problem = copy(problem)
-    normalise(problem)
-    choose(problem)
-
-
 def run_on(chosen: Backend, problem: Problem, lead: Shape | None) -> Result:
-    result = chosen.run(problem)
+    if torch.compiler.is_dynamo_compiling():
+        if _tally.current is not None:
+            _tally.add_compiled(*kind_of_call(chosen, problem))
+        result = chosen.run(problem)
+    elif _tally.current is None and not torch._C._autograd._profiler_enabled():
+        result = chosen.run(problem)
+    else:
+        counting = _tally.counting(kind_of_call(chosen, problem), problem.query, problem.key)
+        # Unlike `record_function`, this is no operator, so no tracer records it.
+        with counting, torch._C._profiler._RecordFunctionFast(f"sdpa::{chosen.name}"):
+            result = chosen.run(problem)
     return result if lead is None else unfold(result, lead)
 
 
@@ -69,6 +72,23 @@ def choose(problem: Problem) -> Backend:
     reasons = "; ".join([f"{each.name} {each.why_not(problem)}" for each in candidates])
     subject = "no backend can" if name is None else "the forced backend cannot"
     raise RuntimeError(f"{subject} serve this call: {reasons}")
+
+
+def kind_of_call(chosen: Backend, problem: Problem) -> _tally.Kind:
+    return _tally.Kind(chosen.name, _tally.describe(problem), _why_fell_back(chosen, problem))
+
+
+def _why_fell_back(chosen: Backend, problem: Problem) -> str:
+    if forced_name() == chosen.name:
+        return "forced"
+    if isinstance(chosen, KernelBackend):
+        return ""
+    if needs_formula(problem):
+        return f"no kernel runs under {_NEEDS_FORMULA}"
+    # A GPU backend's word on a CPU call is no news.
+    asked = [CPU, TORCH] if problem.query.is_cpu else PREFERENCE
+    reasons = [(each.name, each.why_not(problem)) for each in asked]
+    return "; ".join([f"{name} {reason}" for name, reason in reasons if reason is not None])
 
 
 @dataclass(frozen=True)
@@ -87,7 +107,7 @@ def explain_problem(problem: Problem) -> Explanation:
     normalise(problem)
     chosen = choose(problem)
     if needs_formula(problem):
-        outranked = "is not used under forward-mode AD or torch.func transforms other than vmap"
+        outranked = f"is not used under {_NEEDS_FORMULA}"
     else:
         outranked = (
             f"could serve, but {chosen.name} is {'forced' if forced_name() else 'preferred'}"

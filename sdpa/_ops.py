@@ -8,16 +8,18 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from sdpa._autograd import autograd_kernel
+from sdpa._flops import register_flop_formulas
 from sdpa._layout import empty_in_order_of
 from sdpa._problem import Problem, accumulation_dtype
 from sdpa._vmap import map_by_loop, map_forward
 
 # Registrations last as long as their library object.
 _libraries: list[torch.library.Library] = []
+BACKWARD_OF: dict[OpOverload, OpOverload] = {}
 
 
 def register_op_pair(forward: OpOverload, backward: OpOverload) -> None:
-    """Gives two operators, which have kernels, their fakes, autograd and vmap rules."""
+    """Gives two operators, which have kernels, their fakes, autograd, vmap and flop rules."""
     library = torch.library.Library(forward.namespace, "FRAGMENT")
     _libraries.append(library)
     torch.library.register_fake(forward, _fake_forward, lib=library)
@@ -25,6 +27,8 @@ def register_op_pair(forward: OpOverload, backward: OpOverload) -> None:
     torch.library.register_vmap(forward, partial(map_forward, forward), lib=library)
     torch.library.register_vmap(backward, partial(map_by_loop, backward), lib=library)
     library.impl(forward, autograd_kernel(forward, backward), "Autograd")
+    register_flop_formulas(forward, backward)
+    BACKWARD_OF[forward] = backward
 
 
 def call_forward(forward: OpOverload, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,13 +1,20 @@
 """CPU kernels for the aten operators behind `torch.nn.attention.varlen`, which torch lacks."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 
-from sdpa._composite import without_autocast
+from sdpa._backends.base import Backend, KernelBackend
+from sdpa._composite import normalise, without_autocast
+from sdpa._dispatch import choose
 from sdpa._flash_layout import check_indices, run, set_scoring, varlen_problem
+from sdpa._ops import BACKWARD_OF
 from sdpa._problem import UNBOUNDED, Problem
+
+_AUTOGRAD_KEYS = DispatchKeySet(DispatchKey.AutogradFunctionality).add(DispatchKey.ADInplaceOrView)
 
 
 def register(library: torch.library.Library) -> None:
@@ -117,17 +124,33 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     inputs = query, key, value
     problem = _problem(*inputs, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, **options)
-    if query.dtype == torch.float64:
-        # torch saved the LSE in float32, too coarse for these gradients.
-        _, row_max, row_sum = torch.ops.sdpa.attention_forward(*problem.arguments())
-    else:
-        row_max = logsumexp[None]
-        row_sum = (row_max != -torch.inf).float()
-    grad_out, out = (x[None].transpose(1, 2) for x in (grad_out, out))
-    grads = torch.ops.sdpa.attention_backward(
-        grad_out, None, out, row_max, row_sum, False, *problem.arguments()
-    )
+    with without_autocast(query.device):
+        grads = _gradients(
+            problem, grad_out[None].transpose(1, 2), out[None].transpose(1, 2), logsumexp
+        )
     return tuple(
         _laid_out_like(tensor, grad[0].transpose(0, 1))
         for tensor, grad in zip(inputs, grads[:3], strict=True)
     )
+
+
+def _gradients(problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
+    normalise(problem)
+    chosen = choose(problem)  # In backward, what is forced is what was forced in forward.
+    is_unpadded_kernel = isinstance(chosen, KernelBackend) and chosen.head_dims is None
+    # torch saved the LSE in float32, too coarse for float64 gradients.
+    if not is_unpadded_kernel or out.dtype == torch.float64:
+        return _recomputed_gradients(chosen, problem, grad_out)
+    row_max, row_sum = lse[None], (lse[None] != -torch.inf).float()
+    backward = BACKWARD_OF[cast(KernelBackend, chosen).forward]
+    return backward(grad_out, None, out, row_max, row_sum, False, *problem.arguments())
+
+
+def _recomputed_gradients(chosen: Backend, problem: Problem, grad_out: Tensor) -> Sequence[Tensor]:
+    """Runs forward again under autograd, which is switched off this far down the dispatcher."""
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _AUTOGRAD_KEYS
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        inputs = [x.detach().requires_grad_() for x in (problem.query, problem.key, problem.value)]
+        problem.query, problem.key, problem.value = inputs
+        return torch.autograd.grad(chosen.run(problem)[0], inputs, grad_out, materialize_grads=True)

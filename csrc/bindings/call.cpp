@@ -195,15 +195,19 @@ void Call::read_dropout(Dropout& dropout) const {
              given.key_offset};
 }
 
+Tensor Call::allocate_out(ForwardParams& params) const {
+  Tensor out = query_.new_in_same_order(params.value_dim, result_dtype_);
+  params.out = writable(out, 4, !owns_all_rows_);
+  return out;
+}
+
 std::array<Tensor, 3> Call::allocate_outputs(ForwardParams& params) const {
   const auto statistic = [&] {
     return query_.new_contiguous({query_.sizes[0], params.heads, params.rows}, wide_dtype_);
   };
-  std::array results{query_.new_in_same_order(params.value_dim, result_dtype_), statistic(),
-                     statistic()};
+  std::array results{allocate_out(params), statistic(), statistic()};
   auto& [out, row_max, row_sum] = results;
   if (!owns_all_rows_) torch::stable::fill_(row_max, -INFINITY);
-  params.out = writable(out, 4, !owns_all_rows_);
   params.row_max = writable(row_max, 3);
   params.row_sum = writable(row_sum, 3, !owns_all_rows_);
   return results;

@@ -6,24 +6,24 @@
 
 namespace sdpa::bindings {
 
-// ARGUMENTS of docs/ops.md, in the schema's order.
+// ARGUMENTS of docs/ops.md, in the schema's order and with its defaults.
 struct AttentionArguments {
   Tensor query, key, value;
-  double scale;
-  OptionalTensor mask;
-  int64_t window_left, window_right;
-  bool bottom_right;
-  int64_t diagonal;
-  double softcap;
-  OptionalTensor alibi_slopes, sinks;
-  double dropout_p;
-  OptionalTensor seed;
-  int64_t batch_offset, head_offset, row_offset, key_offset;
-  OptionalTensor cu_seqlens_q, cu_seqlens_k;
-  int64_t max_rows, max_keys;
-  OptionalTensor key_starts, key_ends, cache_index, block_table;
-  int64_t num_splits;
-  bool wide_results, deterministic, for_backward;
+  double scale = 1;
+  OptionalTensor mask{};
+  int64_t window_left = -1, window_right = -1;
+  bool bottom_right = false;
+  int64_t diagonal = 0;
+  double softcap = 0;
+  OptionalTensor alibi_slopes{}, sinks{};
+  double dropout_p = 0;
+  OptionalTensor seed{};
+  int64_t batch_offset = 0, head_offset = 0, row_offset = 0, key_offset = 0;
+  OptionalTensor cu_seqlens_q{}, cu_seqlens_k{};
+  int64_t max_rows = 0, max_keys = 0;
+  OptionalTensor key_starts{}, key_ends{}, cache_index{}, block_table{};
+  int64_t num_splits = 0;
+  bool wide_results = false, deterministic = false, for_backward = false;
 };
 
 // What attention_backward takes before those.
@@ -40,6 +40,7 @@ class Call {
   Call(const AttentionArguments& arguments, ForwardParams& params);
 
   // These return the op's results, and point `params` at them.
+  Tensor allocate_out(ForwardParams& params) const;
   std::array<Tensor, 3> allocate_outputs(ForwardParams& params) const;
   std::array<Tensor, 5> allocate_gradients(const GradientArguments& given,
                                            BackwardParams& params) const;

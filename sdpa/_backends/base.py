@@ -1,6 +1,7 @@
 """What a backend is, and what those that run our kernels share."""
 
 from abc import ABC, abstractmethod
+from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -10,12 +11,24 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from sdpa._composite import pad_head_dims
 from sdpa._dropout import ensure_seed
+from sdpa._imports import run_while_tracing
 from sdpa._layout import in_order_of
 from sdpa._ops import call_forward
 from sdpa._problem import Problem, Result
 
 # The last two stand for plain tensors while tracing.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    # By name, because importing DTensor is slow, and some builds of torch have none.
+    return type(tensor).__name__ == "DTensor" and _load_sharding_rules()
+
+
+@run_while_tracing
+def _load_sharding_rules() -> bool:
+    import_module("sdpa.distributed._dtensor")
+    return True
 
 
 class Backend(ABC):
@@ -45,7 +58,7 @@ class KernelBackend(Backend):
 
     def why_not(self, problem: Problem) -> str | None:
         for tensor in (problem.query, problem.key, problem.value, problem.mask, problem.sinks):
-            if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+            if tensor is not None and type(tensor) not in _PLAIN_TYPES and not _is_sharded(tensor):
                 return f"takes no tensor subclass, got {type(tensor).__name__}"
         if problem.is_nested():
             return "takes no nested tensors"

@@ -4,10 +4,13 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from sdpa._backends.base import Backend
 from sdpa._problem import UNBOUNDED, Problem, Result
 from sdpa._reference import inside_window, repeat_heads
+
+_FLASH, _MATH = int(SDPBackend.FLASH_ATTENTION), int(SDPBackend.MATH)
 
 
 class TorchBackend(Backend):
@@ -53,6 +56,16 @@ class TorchBackend(Backend):
             enable_gqa=grouped,
         )
         return out, None
+
+
+def why_torch_keeps_calls() -> str | None:
+    """Why `sdpa_kernel` rules out routing a call here. We count as its flash backend."""
+    if not torch._C._get_flash_sdp_enabled():
+        return "sdpa_kernel leaves out FLASH_ATTENTION"
+    order = torch._C._get_sdp_priority_order()
+    if order.index(_MATH) < order.index(_FLASH) and torch._C._get_math_sdp_enabled():
+        return "sdpa_kernel puts MATH first"
+    return None
 
 
 def _has_window(problem: Problem) -> bool:

@@ -1,0 +1,74 @@
+// A short way to the CPU's forward kernel, for eager calls that take microseconds. Converting the
+// full op's thirty arguments and three results costs more than such a kernel does.
+#include <torch/csrc/stable/library.h>
+
+#include <cmath>
+#include <memory>
+
+#include "bindings/call.h"
+#include "bindings/thread_pool.h"
+#include "cpu/kernels.h"
+
+namespace sdpa::bindings {
+namespace {
+
+// Whether the tensors need no broadcasting or reshaping. Call checks everything else.
+bool in_op_layout(const AttentionArguments& given, bool grouped) {
+  if (given.mask && given.mask->dim() != 4) return false;
+  const auto query = given.query.sizes(), key = given.key.sizes(), value = given.value.sizes();
+  if (query.size() != 4 || key.size() != 4 || value.size() != 4) return false;
+  if (key[0] != query[0] || value[0] != query[0]) return false;
+  return grouped ? key[1] <= query[1] && value[1] <= query[1]
+                 : key[1] == query[1] && value[1] == query[1];
+}
+
+// The kernel writes row_max and row_sum, which nobody reads here.
+std::unique_ptr<double[]> scratch_statistics(ForwardParams& params) {
+  const int64_t per_sequence = params.heads * params.rows, count = params.sequences * per_sequence;
+  std::unique_ptr<double[]> scratch(new double[2 * count]);
+  const Dtype dtype = params.query.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
+  params.row_max = {scratch.get(), dtype, per_sequence, params.rows, 1, 0};
+  params.row_sum = {scratch.get() + count, dtype, per_sequence, params.rows, 1, 0};
+  return scratch;
+}
+
+OptionalTensor plain_forward(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
+                             bool causal, bool grouped, std::optional<double> scale,
+                             bool bottom_right) {
+  AttentionArguments arguments{std::move(query), std::move(key), std::move(value)};
+  arguments.mask = std::move(mask);
+  if (!in_op_layout(arguments, grouped)) return std::nullopt;
+  arguments.scale = scale ? *scale : 1 / std::sqrt(std::max<int64_t>(arguments.query.size(3), 1));
+  arguments.window_right = causal ? 0 : -1;
+  arguments.bottom_right = bottom_right;
+
+  ForwardParams params;
+  Tensor out = Call(arguments, params).allocate_out(params);
+  const auto statistics = scratch_statistics(params);
+  cpu::run_forward(params, torch_thread_pool());
+  return out;
+}
+
+void boxed_plain_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  using torch::stable::detail::to;
+  stack[0] = torch::stable::detail::from(
+      plain_forward(to<Tensor>(stack[0]), to<Tensor>(stack[1]), to<Tensor>(stack[2]),
+                    to<OptionalTensor>(stack[3]), to<bool>(stack[4]), to<bool>(stack[5]),
+                    to<std::optional<double>>(stack[6]), to<bool>(stack[7])));
+}
+
+}  // namespace
+
+// Never traced, so no saved program holds this schema. It returns None for a call that is not
+// plain.
+STABLE_TORCH_LIBRARY_FRAGMENT(sdpa, library) {
+  library.def(
+      "_plain_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, "
+      "bool grouped, float? scale, bool bottom_right) -> Tensor?");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sdpa, CPU, library) {
+  library.impl("_plain_forward", &boxed_plain_forward);
+}
+
+}  // namespace sdpa::bindings
