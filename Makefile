@@ -7,9 +7,9 @@ export PATH := $(BIN):$(PATH)
 
 # A copy of the requirements last installed: file times change with every checkout.
 INSTALLED := $(VENV)/requirements-dev.txt
-CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find bench csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build venv demo test test-full bench lint format clean
+.PHONY: build venv demo test test-full bench bench-peers bench-pytest lint format clean
 
 build: venv
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -29,6 +29,13 @@ test-full: build
 	$(BIN)/python -m pytest -m "" --hypothesis-profile=full $(ARGS)
 
 bench: build
+	@$(BIN)/python -m pip install --quiet -r requirements-bench.txt
+	$(BIN)/python -m bench $(ARGS)
+
+bench-peers: venv
+	$(BIN)/python -m pip install -r bench/requirements-peers.txt
+
+bench-pytest: build
 	$(BIN)/python -m pytest bench --benchmark-autosave --benchmark-columns=min,median,iqr $(ARGS)
 
 lint: venv
