@@ -50,7 +50,7 @@ def _cpu_lookup(isa: Isa) -> str:
         names = (cpu_variant(isa, name, dtype).name for name in CPU_PASSES)
         return f"    case Dtype::{dtype.enumerator}: return {{{', '.join(names)}}};"
 
-    tests = [f'__builtin_cpu_supports("{feature}")' for feature in isa.features]
+    tests = [f'has_feature("{feature}")' for feature in isa.features]
     return fill(
         "cpu_lookup.cpp",
         isa=isa.name,

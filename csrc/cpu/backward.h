@@ -5,108 +5,101 @@
 #include "cpu/dropout.h"
 #include "cpu/faint_cells.h"
 #include "cpu/gradient_sums.h"
-#include "cpu/schedule.h"
+#include "cpu/query_tile.h"
 #include "cpu/scores.h"
 #include "cpu/softmax.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 
-template <class Real>
+template <class Operand>
 class BackwardWorker {
-  struct Tile : QueryTile<Real> {
-    explicit Tile(const ForwardParams& params)
-        : QueryTile<Real>(params),
-          grad_out(params.value_dim, kQueryTile),
-          grad_query(params.key_dim, kQueryTile),
-          queries_by_row(kQueryTile, params.key_dim),
-          grad_out_by_row(kQueryTile, params.value_dim) {}
+  using Real = Accumulator<Operand>;
 
+  struct Tile : QueryTile<Operand> {
+    explicit Tile(const ForwardParams& params)
+        : QueryTile<Operand>(params, kDottedAndSummed),
+          grad_out(params.value_dim, kDottedAndSummed),
+          grad_query(params.key_dim, kQueryTile) {}
+
+    typename Products<Operand>::Rows grad_out;
+    Buffer<Real> grad_query;                     // key_dim x rows, not yet scaled
     alignas(kCacheLine) Real delta[kQueryTile];  // sum(out * grad_out) - grad_lse
-    Buffer<Real> grad_out, grad_query;           // dim x rows
-    Buffer<Real> queries_by_row, grad_out_by_row;
   };
 
  public:
   static int64_t tile_bytes(const ForwardParams& params) {
-    return kQueryTile * (3 * params.key_dim + 2 * params.value_dim) * sizeof(Real);
+    const int64_t operands = 2 * (params.key_dim + params.value_dim) * sizeof(Operand);
+    return kQueryTile * (operands + params.key_dim * sizeof(Real));
   }
 
   BackwardWorker(const BackwardParams& params, const BackwardPlan& plan, const MaskMap<Real>& map,
                  const SharedSums<Real>& shared)
       : params_(params),
         plan_(plan),
-        map_(map),
         shared_(shared),
-        scorer_(params, map),
+        products_(params),
+        adjuster_(params, map),
         faint_cells_(params, map),
-        key_tile_(params),
+        key_tile_(params, map, kDottedAndSummed, kDotted),
         key_sums_(params, plan, shared),
         weights_(kKeyTile, kQueryTile),
         grad_scores_(larger(kKeyTile, params.value_dim), kQueryTile),
         cap_slopes_(params.softcap != 0 ? kKeyTile : 0, kQueryTile),
         tiles_(several<Tile>(plan.block_tiles, params)) {}
 
-  // One round of one part of a unit.
-  void differentiate(const BackwardUnit& unit, int64_t part, int64_t round) {
-    part_ = part;
+  // One round of one item. `upcoming` is the item that this worker takes next, if known.
+  void differentiate(int64_t item, int64_t upcoming, int64_t round) {
+    [[maybe_unused]] const typename Products<Operand>::Session session;
     round_ = round;
-    for (int64_t index = unit.sequences.begin; index < unit.sequences.end; ++index) {
-      sequence_ = Sequence(params_, index);
-      for (int64_t head = unit.heads.begin; head < unit.heads.end; head += plan_.family_heads) {
-        key_sums_.select(sequence_, head, key_part());
+    for (std::optional<QueryBlock> next = plan_.first_block(params_, item); next;) {
+      const QueryBlock block = *next;
+      next = plan_.next_block(params_, item, block);
+      sequence_ = Sequence(params_, block.sequence);
+      if (plan_.begins_family(block)) {
+        key_sums_.select(sequence_, block.first_head, key_part(block));
         if (round_ == 0) key_sums_.clear();
-        for (int64_t offset = 0; offset < plan_.family_heads; offset += plan_.group_heads) {
-          differentiate_group(head + offset);
-        }
-        if (last_round()) key_sums_.write();
       }
+      const TileSpan<Tile> tiles = place_tiles(tiles_, block, sequence_);
+      for (Tile& query_tile : tiles) start(query_tile);
+
+      const bool completes_keys = last_round() && (!next || plan_.begins_family(*next));
+      look_ahead(block, next || upcoming == kNoItem ? next : plan_.first_block(params_, upcoming),
+                 completes_keys);
+      if (!block.tiles.empty()) {
+        key_tile_.sweep(
+            tiles, sequence_, key_part(block), products_,
+            [this](Tile& query_tile, const Patch& patch) { absorb(query_tile, patch); });
+      }
+      for (const Tile& query_tile : tiles) finish(query_tile);
+      if (completes_keys) key_sums_.write();
     }
   }
 
  private:
-  int64_t key_part() const { return (part_ + round_) % plan_.parts; }
-  bool last_round() const { return round_ == plan_.parts - 1; }
-
-  void differentiate_group(int64_t first_head) {
-    TileSpan<Tile> block{tiles_.data(), tiles_.data()};
-    const auto flush = [&] {
-      key_tile_.sweep(block, sequence_, map_, key_part(), plan_.parts,
-                      [this](Tile& query_tile, const Patch& patch) { absorb(query_tile, patch); });
-      for (const Tile& query_tile : block) finish(query_tile);
-      block.last = block.first;
-    };
-    for (int64_t index = 0; index * kQueryTile < sequence_.rows; ++index) {
-      if (plan_.part_of(index * kQueryTile) != part_) continue;
-      for (int64_t head = first_head; head < first_head + plan_.group_heads; ++head) {
-        start(*block.last++, head, Range{0, sequence_.rows}.tile(index, kQueryTile));
-        if (block.last - block.first == plan_.block_tiles) flush();
-      }
-    }
-    flush();
+  Part key_part(const QueryBlock& block) const {
+    return {(block.part.index + round_) % plan_.parts, plan_.parts};
   }
+  bool last_round() const { return round_ == plan_.parts - 1; }
 
   // One step of the algorithm, with S, P, dP and dS transposed:
   //   P = exp(S - row_max) / row_sum,   dP = V dO,   dS = P * (dP - delta)
-  //   dV += P dO,   dK += dS Q,   dQ += K' dS
+  //   dQ += K' dS,   dK += dS Q,   dV += P dO
   void absorb(Tile& query_tile, const Patch& patch) {
-    const int64_t lane = patch.first_lane(), rows = patch.rows.size(), keys = patch.keys.size();
-    const int64_t key_dim = params_.key_dim, value_dim = params_.value_dim;
+    if (params_.grad_mask)
+      products_.prefetcher.request(mask_rows(params_.grad_mask, sequence_, patch));
+    adjuster_.request_mask(products_.prefetcher, patch, sequence_);
 
-    scorer_.score(weights_, query_tile, key_tile_.keys(patch), patch, sequence_, cap_slopes_);
-    multiply<Left::kPlain, Real>({grad_scores_, key_tile_.values(patch),
-                                  query_tile.grad_out.from(0, lane), keys, rows, value_dim});
+    products_.dot(weights_, key_tile_.keys, query_tile.queries, patch);
+    adjuster_.adjust(weights_, patch, sequence_, cap_slopes_);
+    products_.dot(grad_scores_, key_tile_.values, query_tile.grad_out, patch);
     differentiate_softmax(query_tile, patch);
     if (params_.grad_mask)
       add_to_mask_gradient<Real>(params_.grad_mask, grad_scores_, sequence_, patch);
     if (params_.softcap != 0) differentiate_softcap(patch);
 
-    multiply<Left::kTransposed, Real>({query_tile.grad_query.from(0, lane), key_tile_.keys(patch),
-                                       grad_scores_, key_dim, rows, keys, true});
-    multiply<Left::kPlain, Real>({key_sums_.keys(patch), grad_scores_,
-                                  query_tile.queries_by_row.from(lane), keys, key_dim, rows, true});
-    multiply<Left::kPlain, Real>({key_sums_.values(patch), weights_,
-                                  query_tile.grad_out_by_row.from(lane), keys, value_dim, rows,
-                                  true});
+    products_.sum_over_keys(query_tile.grad_query, key_tile_.keys, grad_scores_, patch);
+    products_.sum_over_rows(key_sums_.keys(patch), grad_scores_, query_tile.queries, patch);
+    products_.sum_over_rows(key_sums_.values(patch), weights_, query_tile.grad_out, patch);
   }
 
   // Scores become the weights that multiplied V, and dP becomes dS.
@@ -138,18 +131,13 @@ class BackwardWorker {
   }
 
   TensorRows rows_in(const TensorView& tensor, const Tile& query_tile, int64_t columns) const {
-    return query_rows(tensor, sequence_, query_tile.head, query_tile.rows, columns);
+    return query_tile.rows_in(tensor, sequence_, columns);
   }
 
-  void start(Tile& query_tile, int64_t head, Range rows) {
-    query_tile.head = head;
-    query_tile.rows = rows;
-    query_tile.load_queries(params_, sequence_);
-    const TensorRows grad_out = rows_in(params_.grad_out, query_tile, params_.value_dim);
-    pack<Real>(query_tile.queries_by_row, rows_in(params_.query, query_tile, params_.key_dim),
-               params_.scale);
-    pack<Real>(query_tile.grad_out_by_row, grad_out);
-    pack_transposed<Real>(query_tile.grad_out, grad_out);
+  void start(Tile& query_tile) {
+    products_.pack(query_tile.queries, rows_in(params_.query, query_tile, params_.key_dim),
+                   params_.scale);
+    products_.pack(query_tile.grad_out, rows_in(params_.grad_out, query_tile, params_.value_dim));
     load_row_statistics(query_tile);
     query_tile.least_cell =
         faint_cells_.vanish(query_tile, sequence_) ? Cell::kClear : Cell::kFaint;
@@ -172,7 +160,7 @@ class BackwardWorker {
       // Summed in the order of dP, so that the two cancel exactly where one key has all the weight.
       Vector<Real> delta{};
       for (int64_t d = 0; d < params_.value_dim; ++d) {
-        delta += load(out[d] + lane) * load(query_tile.grad_out[d] + lane);
+        delta += load(out[d] + lane) * query_tile.grad_out.column(d, lane);
       }
       if (params_.grad_lse) delta -= statistic(params_.grad_lse, lane);
       store(query_tile.delta + lane, delta);
@@ -202,32 +190,47 @@ class BackwardWorker {
     }
   }
 
+  void look_ahead(const QueryBlock& block, const std::optional<QueryBlock>& upcoming,
+                  bool completes_keys) {
+    Prefetcher& prefetcher = products_.prefetcher;
+    prefetcher.forget();
+    if (upcoming && !upcoming->tiles.empty()) {
+      const Sequence sequence(params_, upcoming->sequence);
+      key_tile_.request_first(prefetcher, *upcoming, sequence, key_part(*upcoming));
+      request_rows(prefetcher, *upcoming, sequence, params_.out, params_.value_dim);
+      request_rows(prefetcher, *upcoming, sequence, params_.grad_out, params_.value_dim);
+      request_rows(prefetcher, *upcoming, sequence, params_.query, params_.key_dim);
+    }
+    if (completes_keys) key_sums_.request_gradients(prefetcher);
+    request_rows(prefetcher, block, sequence_, params_.grad_query, params_.key_dim);
+  }
+
   const BackwardParams& params_;
   const BackwardPlan& plan_;
-  const MaskMap<Real>& map_;
   const SharedSums<Real>& shared_;
-  Scorer<Real> scorer_;
+  Products<Operand> products_;
+  ScoreAdjuster<Real> adjuster_;
   FaintCells<Real> faint_cells_;
-  KeyTile<Real> key_tile_;
+  KeyTile<Operand> key_tile_;
   KeySums<Real> key_sums_;
   Buffer<Real> weights_, grad_scores_, cap_slopes_;  // keys x rows
   std::vector<Tile> tiles_;
   Sequence sequence_;
-  int64_t part_ = 0, round_ = 0;
+  int64_t round_ = 0;
 };
 
-template <class Real>
+template <class Operand>
 void backward(const BackwardParams& params, const ThreadPool& pool) {
-  const MaskMap<Real> map(params, pool);
-  const BackwardPlan plan =
-      plan_backward(params, pool.threads, BackwardWorker<Real>::tile_bytes(params));
-  const SharedSums<Real> shared(params, plan);
-  auto workers = several<BackwardWorker<Real>>(plan.workers, params, plan, map, shared);
+  using Worker = BackwardWorker<Operand>;
+  const MaskMap<Accumulator<Operand>> map(params, pool);
+  const BackwardPlan plan = plan_backward(params, pool.threads, Worker::tile_bytes(params));
+  const SharedSums<Accumulator<Operand>> shared(params, plan);
+  auto workers = several<Worker>(plan.workers, params, plan, map, shared);
   for (int64_t round = 0; round < plan.parts; ++round) {
-    share_out(
-        pool, plan.workers, plan.units.size() * plan.parts, [&](int64_t worker, int64_t item) {
-          workers[worker].differentiate(plan.units[item / plan.parts], item % plan.parts, round);
-        });
+    share_out_with_lookahead(pool, plan.workers, plan.items(),
+                             [&](int64_t worker, int64_t item, int64_t upcoming) {
+                               workers[worker].differentiate(item, upcoming, round);
+                             });
   }
   if (params.sinks) shared.write_sink_gradients(params);
 }

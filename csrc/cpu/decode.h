@@ -57,9 +57,10 @@ class DecodeWorker {
     const DecodeItem& item = start(index);
     for (int64_t head = 0; head < plan_.group_heads; ++head) {
       const Range rows{0, sequence_.rows};
-      pack<Real>(queries_.from(head * rows.end),
-                 query_rows(params_.query, sequence_, first_head_ + head, rows, params_.key_dim),
-                 params_.scale);
+      pack_plain<Real>(
+          queries_.from(head * rows.end),
+          query_rows(params_.query, sequence_, first_head_ + head, rows, params_.key_dim),
+          params_.scale);
       if (item.split > 0) continue;
       const FirstLogit<Real> first(params_, first_head_ + head);
       std::fill_n(&state_.row_max(head * rows.end), rows.end, first.row_max);
@@ -138,7 +139,7 @@ class DecodeWorker {
     }
   }
 
-  // Scorer's steps, for one row. Lanes past the last key end up hidden.
+  // ScoreAdjuster's steps, for one row. Lanes past the last key end up hidden.
   void adjust_scores(Real* scores, int64_t head, int64_t row, Range keys) const {
     const auto update = [&](auto adjust) __attribute__((always_inline)) {
       for (int64_t key = 0; key < keys.size(); key += kLanes<Real>) {

@@ -21,7 +21,7 @@ struct RowsInPlace {
 
   void locate(const Sequence& sequence, int64_t head, Range keys) {
     count = 0;
-    for_each_run(tensor, sequence, head, keys, dim, [&](const TensorRows& run, int64_t) {
+    KeyRows{tensor, sequence, head, keys, dim}.for_each_run([&](const TensorRows& run, int64_t) {
       const Matrix<Element> source = run.as<Element>();
       for (int64_t row = 0; row < run.rows.size(); ++row) rows[count++] = source[row];
     });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/philox.h"
-#include "cpu/query_tile.h"
+#include "cpu/patch.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 

@@ -16,6 +16,15 @@ enum class Half : uint16_t {};
 enum class BFloat16 : uint16_t {};
 enum class Visibility : uint8_t {};  // A boolean mask's element: reads as a bias of 0 or -inf.
 
+using Pair = uint32_t;  // Two bfloat16, the first in the low half.
+
+constexpr int64_t element_bytes(Dtype dtype) {
+  return dtype == Dtype::kBool      ? 1
+         : dtype == Dtype::kFloat32 ? 4
+         : dtype == Dtype::kFloat64 ? 8
+                                    : 2;
+}
+
 // The type in which sums of an element type are kept.
 template <class Element>
 using Accumulator = std::conditional_t<std::is_same_v<Element, double>, double, float>;

@@ -18,7 +18,8 @@ class FaintCells {
   FaintCells(const ForwardParams& params, const MaskMap<Real>& map) : params_(params), map_(map) {}
 
   // Whether they all have zero weight, given a row_max no larger than the tile's final one.
-  bool vanish(const QueryTile<Real>& tile, const Sequence& sequence) {
+  template <class Operand>
+  bool vanish(const QueryTile<Operand>& tile, const Sequence& sequence) {
     if (map_.brightest_faint() == -kInfinity<Real>) return true;
     const Real largest_key = largest_key_element(sequence, params_.key_head(tile.head));
     Real ceiling = map_.brightest_faint();
@@ -29,7 +30,7 @@ class FaintCells {
     }
     for (int64_t lane = 0; lane < tile.rows.size(); lane += kLanes<Real>) {
       Vector<Real> norm{};
-      for (int64_t d = 0; d < params_.key_dim; ++d) norm += abs(load(tile.queries[d] + lane));
+      for (int64_t d = 0; d < params_.key_dim; ++d) norm += abs(tile.queries.column(d, lane));
       // Doubled, to cover rounding.
       const Vector<Real> gap = (2 * largest_key * norm + ceiling) - load(tile.row_max + lane);
       for (int i = 0; i < smaller(kLanes<Real>, tile.rows.size() - lane); ++i) {

@@ -5,96 +5,122 @@
 // operand and the result need whole vectors; the left has any size and may be transposed for free.
 #pragma once
 
-#include "cpu/buffer.h"
-#include "cpu/simd/vector.h"
+#include "cpu/prefetcher.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 
 enum class Left { kPlain, kTransposed };
 
-// result = left x right, plus the old result if `accumulate`, whose columns may first be rescaled.
+// How a product joins its result: result = product * scale, or else result * column_scales +
+// product.
 template <class Real>
-struct Product {
-  Matrix<Real> result;  // rows x columns
-  Matrix<Real> left;    // rows x depth, or its transpose
-  Matrix<Real> right;   // depth x columns
-  int64_t rows, columns, depth;
+struct Update {
   bool accumulate = false;
-  const Real* column_scales = nullptr;
+  const Real* column_scales = nullptr;  // Null for ones.
+  Real scale = 1;
 };
 
-template <Left kLeft, int kRows, int kVectors, class Real>
-SDPA_INLINE void multiply_register_tile(const Product<Real>& product, int64_t first_row,
-                                        int64_t first_column) {
-  constexpr int kWidth = kLanes<Real>;
-  const int64_t row_step = kLeft == Left::kPlain ? product.left.stride : 1;
-  const int64_t depth_step = kLeft == Left::kPlain ? 1 : product.left.stride;
-  const Real* left = product.left.data + first_row * row_step;
-  const Real* right = product.right.data + first_column;
+template <class Real, class Word>
+struct Product {
+  Matrix<Real> result;  // rows x columns
+  Matrix<Word> left;    // rows x depth, or its transpose
+  Matrix<Word> right;   // depth x columns
+  int64_t rows, columns, depth;
+  Update<Real> update = {};
+};
 
-  Vector<Real> sums[kRows][kVectors] = {};
-  for (int64_t step = 0; step < product.depth; ++step) {
-    Vector<Real> columns[kVectors];
-    SDPA_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kWidth);
-    SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
-      const Vector<Real> factor = splat(left[row * row_step]);
-      SDPA_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += factor * columns[v];
-    }
-    left += depth_step;
-    right += product.right.stride;
-  }
+template <class Reals>
+SDPA_INLINE Reals multiply_add(Reals a, Reals b, Reals sum) {
+  return a * b + sum;
+}
 
-  // The old result joins last: a long sum then rounds like a sum of short ones.
+// The old result joins last: a long sum then rounds like a sum of short ones.
+template <class Real, class Word, int kRows, int kVectors>
+SDPA_INLINE void write_sums(const Product<Real, Word>& product,
+                            const Vector<Real> (&sums)[kRows][kVectors], int64_t first_row,
+                            int64_t first_column, int64_t rows = kRows) {
+  const Update<Real>& update = product.update;
   const Matrix<Real> result = product.result.from(first_row, first_column);
   const auto write = [&](auto combine) __attribute__((always_inline)) {
-    SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
+    Real* line = result.data;
+    SDPA_UNROLL for (int row = 0; row < rows; ++row, line += result.stride) {
       SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
-        Real* place = result[row] + v * kWidth;
+        Real* place = line + v * kLanes<Real>;
         store(place, combine(sums[row][v], place, v));
       }
     }
   };
-  if (product.column_scales) {
+  if (update.column_scales) {
     Vector<Real> scales[kVectors];
     SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
-      scales[v] = load(product.column_scales + first_column + v * kWidth);
+      scales[v] = load(update.column_scales + first_column + v * kLanes<Real>);
     }
     write([&](Vector<Real> sum, const Real* old, int v) { return load(old) * scales[v] + sum; });
-  } else if (product.accumulate) {
+  } else if (update.accumulate) {
     write([](Vector<Real> sum, const Real* old, int) { return load(old) + sum; });
+  } else if (update.scale != 1) {
+    write([scale = update.scale](Vector<Real> sum, const Real*, int) { return sum * scale; });
   } else {
     write([](Vector<Real> sum, const Real*, int) { return sum; });
   }
 }
 
+// Not inlined: in a loop, GCC hoists the result's addresses into vector registers and spills.
+template <Left kLeft, int kRows, int kVectors, class Real, class Word>
+__attribute__((noinline)) void multiply_register_tile(const Product<Real, Word>& product,
+                                                      int64_t first_row, int64_t first_column) {
+  const int64_t row_step = kLeft == Left::kPlain ? product.left.stride : 1;
+  const int64_t depth_step = kLeft == Left::kPlain ? 1 : product.left.stride;
+  const Word* left = product.left.data + first_row * row_step;
+  const Word* right = product.right.data + first_column;
+
+  Vector<Real> sums[kRows][kVectors] = {};
+  for (int64_t step = 0; step < product.depth; ++step) {
+    Vector<Word> columns[kVectors];
+    SDPA_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes<Word>);
+    SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
+      const Vector<Word> factor = splat(left[row * row_step]);
+      SDPA_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] =
+          multiply_add(factor, columns[v], sums[row][v]);
+    }
+    left += depth_step;
+    right += product.right.stride;
+  }
+  write_sums(product, sums, first_row, first_column);
+}
+
 // The rows from first_row on, of a panel kVectors wide: tiles of kRows, then ever shorter ones.
-template <Left kLeft, int kRows, int kVectors, class Real>
-__attribute__((noinline)) void multiply_panel(const Product<Real>& shared, int64_t first_row,
-                                              int64_t first_column) {
-  const Product<Real> product = shared;  // A copy cannot alias the stores.
+template <Left kLeft, int kRows, int kVectors, class Product>
+void multiply_panel(const Product& product, int64_t first_row, int64_t first_column,
+                    Prefetcher& prefetcher) {
+  // About what one core can draw from memory.
+  constexpr int64_t kMultiplyAddsPerLine = 48;
+
   for (; first_row + kRows <= product.rows; first_row += kRows) {
+    prefetcher.advance(product.depth * kRows * kVectors / kMultiplyAddsPerLine);
     multiply_register_tile<kLeft, kRows, kVectors>(product, first_row, first_column);
   }
   if constexpr (kRows > 1) {
     constexpr int kFewerRows = kRows > 4 ? 4 : kRows / 2;
     if (first_row < product.rows) {
-      multiply_panel<kLeft, kFewerRows, kVectors>(shared, first_row, first_column);
+      multiply_panel<kLeft, kFewerRows, kVectors>(product, first_row, first_column, prefetcher);
     }
   }
 }
 
-template <Left kLeft, int kVectors = kRegisterTileVectors, class Real>
-SDPA_INLINE void multiply_panel_of(int64_t vectors, const Product<Real>& product, int64_t column) {
+template <Left kLeft, int kVectors = kRegisterTileVectors, class Product>
+SDPA_INLINE void multiply_panel_of(int64_t vectors, const Product& product, int64_t column,
+                                   Prefetcher& prefetcher) {
   if (vectors == kVectors) {
-    multiply_panel<kLeft, register_tile_rows(kVectors), kVectors>(product, 0, column);
+    multiply_panel<kLeft, register_tile_rows(kVectors), kVectors>(product, 0, column, prefetcher);
   } else if constexpr (kVectors > 1) {
-    multiply_panel_of<kLeft, kVectors - 1>(vectors, product, column);
+    multiply_panel_of<kLeft, kVectors - 1>(vectors, product, column, prefetcher);
   }
 }
 
 // Columns are rounded up to whole vectors.
-template <Left kLeft = Left::kPlain, class Real>
-void multiply(const Product<Real>& product) {
+template <Left kLeft, class Real, class Word>
+void multiply(const Product<Real, Word>& product, Prefetcher& prefetcher) {
   const int64_t vectors = ceil_div(product.columns, kLanes<Real>);
   for (int64_t done = 0; done < vectors;) {
     // Five vectors go as three and two, since a panel of one is bound by its loads.
@@ -102,9 +128,21 @@ void multiply(const Product<Real>& product) {
     const int64_t width = remaining == kRegisterTileVectors + 1
                               ? ceil_div(remaining, 2)
                               : smaller(remaining, kRegisterTileVectors);
-    multiply_panel_of<kLeft>(width, product, done * kLanes<Real>);
+    multiply_panel_of<kLeft>(width, product, done * kLanes<Real>, prefetcher);
     done += width;
   }
 }
+
+// For paired_products.h, where the ISA has a multiply_add of pairs.
+template <class Word>
+struct VectorPairMultiplier {
+  static constexpr int64_t kDepthStep = 1;
+  static constexpr int64_t kSpareRows = 0;
+  struct Session {};
+
+  static void run(const Product<float, Word>& product, Prefetcher& prefetcher) {
+    multiply<Left::kPlain>(product, prefetcher);
+  }
+};
 
 }  // namespace sdpa::cpu::SDPA_ISA

@@ -59,6 +59,7 @@ class KeySums {
   struct Side {
     const TensorView& gradient;
     int64_t dim, heads_per_kv_head;
+    Real scale;
     TensorView sums;
     Buffer<Real> storage;
   };
@@ -66,10 +67,12 @@ class KeySums {
  public:
   KeySums(const BackwardParams& params, const BackwardPlan& plan, const SharedSums<Real>& shared)
       : plan_(plan),
-        key_{params.grad_key, params.key_dim, params.heads / params.key_heads, shared.grad_key, {}},
+        key_{params.grad_key,    params.key_dim,  params.heads / params.key_heads,
+             Real(params.scale), shared.grad_key, {}},
         value_{params.grad_value,
                params.value_dim,
                params.heads / params.value_heads,
+               1,
                shared.grad_value,
                {}} {
     if (plan.parts > 1) return;
@@ -80,7 +83,7 @@ class KeySums {
     }
   }
 
-  void select(const Sequence& sequence, int64_t first_head, int64_t part) {
+  void select(const Sequence& sequence, int64_t first_head, Part part) {
     sequence_ = sequence;
     first_head_ = first_head;
     part_ = part;
@@ -90,13 +93,18 @@ class KeySums {
   Matrix<Real> values(const Patch& patch) const { return at(value_, patch.head, patch.keys.begin); }
 
   void clear() const {
-    for_each_tile([](const TensorRows& gradient, Matrix<Real> sums) {
+    for_each_tile([](const TensorRows& gradient, Matrix<Real> sums, Real) {
       std::fill_n(sums.data, gradient.rows.size() * sums.stride, Real{0});
     });
   }
 
-  void write() const {
-    for_each_tile([](const TensorRows& gradient, Matrix<Real> sums) { unpack(gradient, sums); });
+  void write() const { for_each_tile(unpack<Real>); }
+
+  void request_gradients(Prefetcher& prefetcher) const {
+    constexpr int64_t kKeysThatStayCached = 4 * kKeyTile;
+    if (sequence_.keys > kKeysThatStayCached) return;
+    for_each_tile(
+        [&](const TensorRows& gradient, Matrix<Real>, Real) { prefetcher.request(gradient); });
   }
 
  private:
@@ -110,17 +118,18 @@ class KeySums {
     return {sums.at<Real>(slot.batch, head / side.heads_per_kv_head, slot.row), sums.row_stride};
   }
 
-  // Calls visit(gradient's rows, their sums) for the key tiles of the selected part.
+  // Calls visit(gradient's rows, their sums, the scale still to apply) for the key tiles of the
+  // selected part.
   template <class Visit>
   void for_each_tile(Visit visit) const {
     for (const Side* side : {&key_, &value_}) {
       const int64_t step = side->heads_per_kv_head;
       for (int64_t head = first_head_; head < first_head_ + plan_.family_heads; head += step) {
-        for (int64_t index = part_; index * kKeyTile < sequence_.keys; index += plan_.parts) {
+        for (int64_t index = part_.index; index * kKeyTile < sequence_.keys; index += part_.count) {
           const Range keys = Range{0, sequence_.keys}.tile(index, kKeyTile);
           visit(TensorRows{side->gradient, sequence_.key_batch, head / step,
                            keys.shifted(sequence_.first_key), side->dim},
-                at(*side, head, keys.begin));
+                at(*side, head, keys.begin), side->scale);
         }
       }
     }
@@ -129,7 +138,8 @@ class KeySums {
   const BackwardPlan& plan_;
   Side key_, value_;
   Sequence sequence_;
-  int64_t first_head_ = 0, part_ = 0;
+  int64_t first_head_ = 0;
+  Part part_;
 };
 
 // Adds a patch of dS to the mask's gradient. Strides of zero do the summing for a broadcast mask.

@@ -14,9 +14,7 @@ std::atomic<const Isa*>& selection() {
   return selected;
 }
 
-Kernels kernels_for(const ForwardParams& params) {
-  return selection().load()->kernels(params.query.dtype);
-}
+Kernels kernels_for(Dtype dtype) { return selection().load()->kernels(dtype); }
 
 }  // namespace
 
@@ -26,13 +24,14 @@ void run_forward(const ForwardParams& params, const ThreadPool& pool) {
   // would make backward's exp(score - row_max) wildly wrong.
   const bool decodes =
       params.max_rows <= kMaxDecodeRows && !params.dropout.seed && !params.for_backward;
-  const Kernels kernels = kernels_for(params);
-  (decodes ? kernels.decode : kernels.forward)(params, pool);
+  if (decodes) return kernels_for(params.query.dtype).decode(params, pool);
+  // The tiled kernels go by the results' dtype, so that wide ones never come from rounded weights.
+  kernels_for(params.out.dtype).forward(params, pool);
 }
 
 void run_backward(const BackwardParams& params, const ThreadPool& pool) {
   if (params.sequences == 0 || params.heads == 0) return;
-  kernels_for(params).backward(params, pool);
+  kernels_for(params.grad_query.dtype).backward(params, pool);
 }
 
 std::vector<const char*> supported_isas() {

@@ -12,11 +12,12 @@ struct TensorRows {
   const TensorView& tensor;
   int64_t batch, head;
   Range rows;
-  int64_t columns;
+  int64_t columns, first_column = 0;
 
   template <class Element>
   Matrix<Element> as() const {
-    return {tensor.at<Element>(batch, head, rows.begin), tensor.row_stride};
+    return {tensor.at<Element>(batch, head, rows.begin) + first_column * tensor.column_stride,
+            tensor.row_stride};
   }
 };
 
@@ -26,16 +27,35 @@ inline TensorRows query_rows(const TensorView& tensor, const Sequence& sequence,
   return {tensor, sequence.query_batch, head, rows.shifted(sequence.first_row), columns};
 }
 
-// Calls visit(rows, first key) for each evenly strided run of a sequence's keys or values.
-template <class Visit>
-SDPA_INLINE void for_each_run(const TensorView& tensor, const Sequence& sequence, int64_t head,
-                              Range keys, int64_t columns, Visit visit) {
-  for (int64_t key = keys.begin; key < keys.end;) {
-    const Slot slot = sequence.slot(key);
-    const int64_t length = smaller(sequence.run_length(key), keys.end - key);
-    visit(TensorRows{tensor, slot.batch, head, {slot.row, slot.row + length}, columns}, key);
-    key += length;
+// Consecutive keys, or values, of a sequence. Paging may scatter them.
+struct KeyRows {
+  const TensorView& tensor;
+  const Sequence& sequence;
+  int64_t head;
+  Range keys;
+  int64_t columns;
+
+  // Calls visit(rows, how many came before) for each evenly strided run.
+  template <class Visit>
+  SDPA_INLINE void for_each_run(Visit visit) const {
+    for (int64_t key = keys.begin; key < keys.end;) {
+      const Slot slot = sequence.slot(key);
+      const int64_t length = smaller(sequence.run_length(key), keys.end - key);
+      visit(TensorRows{tensor, slot.batch, head, {slot.row, slot.row + length}, columns},
+            key - keys.begin);
+      key += length;
+    }
   }
+};
+
+inline KeyRows key_rows(const ForwardParams& params, const Sequence& sequence, int64_t query_head,
+                        Range keys) {
+  return {params.key, sequence, params.key_head(query_head), keys, params.key_dim};
+}
+
+inline KeyRows value_rows(const ForwardParams& params, const Sequence& sequence, int64_t query_head,
+                          Range keys) {
+  return {params.value, sequence, params.value_head(query_head), keys, params.value_dim};
 }
 
 // A square of up to kLanes rows and columns, transposed; what lies outside reads as zero bits.
@@ -56,7 +76,7 @@ SDPA_INLINE void load_transposed(Vector<Real> (&square)[kLanes<Real>], Matrix<El
 
 // to[row][column] = factor * from[row][column], padded with zeros to whole vectors.
 template <class Real>
-void pack(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
+void pack_plain(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
   with_element<Real>(from.tensor.dtype, [&](auto element) {
     const auto source = from.as<decltype(element)>();
     const int64_t rows = from.rows.size(), columns = from.columns;
@@ -88,14 +108,6 @@ void pack_transposed(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
       }
     }
   });
-}
-
-// Row 0 of `to` receives the first of the keys (or values).
-template <class Real>
-void pack_keys(Matrix<Real> to, const TensorView& tensor, const Sequence& sequence, int64_t head,
-               Range keys, int64_t columns) {
-  for_each_run(tensor, sequence, head, keys, columns,
-               [&](const TensorRows& run, int64_t key) { pack(to.from(key - keys.begin), run); });
 }
 
 // to[row][column] = factor * from[row][column]. Results always have contiguous rows.

@@ -1,83 +1,25 @@
 // A tile of query rows, and the walk of a block of such tiles over the keys they see.
-//
-// The tiled kernels keep scores transposed, keys by rows, so that a row is a vector lane: softmax
-// then needs no reduction across lanes, and no head dim needs padding.
 #pragma once
 
-#include "cpu/mask_map.h"
-#include "cpu/packing.h"
+#include "cpu/products.h"
+#include "cpu/schedule.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 
-template <class Real>
-struct QueryTile {
-  explicit QueryTile(const ForwardParams& params) : queries(params.key_dim, kQueryTile) {}
+// Operand is the type in which products take their inputs.
+template <class Operand>
+struct QueryTile : TilePlace {
+  using Real = Accumulator<Operand>;
 
-  void load_queries(const ForwardParams& params, const Sequence& sequence) {
-    pack_transposed(queries, query_rows(params.query, sequence, head, rows, params.key_dim),
-                    Real(params.scale));
+  QueryTile(const ForwardParams& params, Uses uses) : queries(params.key_dim, uses) {}
+
+  TensorRows rows_in(const TensorView& tensor, const Sequence& sequence, int64_t columns) const {
+    return query_rows(tensor, sequence, head, rows, columns);
   }
 
+  typename Products<Operand>::Rows queries;
   alignas(kCacheLine) Real row_max[kQueryTile];
   alignas(kCacheLine) Real row_sum[kQueryTile];
-  Buffer<Real> queries;  // key_dim x rows, scaled
-  int64_t head = 0;
-  Range rows;
-  Cell least_cell = Cell::kFaint;  // Cells of the mask below this are skipped.
-};
-
-// A rectangle of scores computed in one go: all or half of a query tile's rows, by keys of one
-// tile.
-struct Patch {
-  int64_t head;
-  Range rows, keys;
-
-  int64_t first_lane() const { return rows.begin % kQueryTile; }
-};
-
-// Covers what a query tile sees of a key tile with at most three patches. Along a diagonal its two
-// halves see different keys, and giving those to one half alone saves half of the wasted work.
-class Patches {
- public:
-  template <class Real>
-  Patches(const QueryTile<Real>& tile, Range key_tile, const Sequence& sequence,
-          const MaskMap<Real>& map) {
-    const auto seen_by = [&](Range rows) {
-      const Range keys = sequence.keys_seen_by_any(rows).intersect(key_tile);
-      return Patch{tile.head, rows,
-                   map.trim(sequence.index, tile.head, rows.begin, keys, tile.least_cell)};
-    };
-    const int64_t middle = smaller(tile.rows.begin + kCellRows, tile.rows.end);
-    const Patch upper = seen_by({tile.rows.begin, middle}),
-                lower = seen_by({middle, tile.rows.end});
-    Range both = upper.keys.intersect(lower.keys);
-    keys_ = upper.keys.hull(lower.keys);
-    if (both.empty()) {
-      add(upper);
-      add(lower);
-      return;
-    }
-    if (both.begin - keys_.begin < kCellKeys) both.begin = keys_.begin;
-    if (keys_.end - both.end < kCellKeys) both.end = keys_.end;
-    const Range first_rows = upper.keys.begin == keys_.begin ? upper.rows : lower.rows;
-    const Range last_rows = upper.keys.end == keys_.end ? upper.rows : lower.rows;
-    add({tile.head, first_rows, {keys_.begin, both.begin}});
-    add({tile.head, tile.rows, both});
-    add({tile.head, last_rows, {both.end, keys_.end}});
-  }
-
-  Range keys() const { return keys_; }
-  const Patch* begin() const { return patches_; }
-  const Patch* end() const { return patches_ + count_; }
-
- private:
-  void add(const Patch& patch) {
-    if (!patch.keys.empty()) patches_[count_++] = patch;
-  }
-
-  Patch patches_[3];
-  int count_ = 0;
-  Range keys_;
 };
 
 // Some consecutive tiles.
@@ -89,54 +31,90 @@ struct TileSpan {
   Tile* end() const { return last; }
 };
 
+// Assigns the first of `tiles` to the block's rows.
+template <class Tile>
+TileSpan<Tile> place_tiles(std::vector<Tile>& tiles, const QueryBlock& block,
+                           const Sequence& sequence) {
+  for (int64_t i = 0; i < block.tiles.size(); ++i) {
+    tiles[i].head = block.head_of(block.tiles.begin + i);
+    tiles[i].rows = block.rows_of(block.tiles.begin + i, sequence);
+  }
+  return {tiles.data(), tiles.data() + block.tiles.size()};
+}
+
+inline void request_rows(Prefetcher& prefetcher, const QueryBlock& block, const Sequence& sequence,
+                         const TensorView& tensor, int64_t columns) {
+  for (int64_t tile = block.tiles.end - 1; tile >= block.tiles.begin; --tile) {
+    prefetcher.request(
+        query_rows(tensor, sequence, block.head_of(tile), block.rows_of(tile, sequence), columns));
+  }
+}
+
 // Packs each key tile once for a block of query tiles, whose heads share their keys and values.
 // The copy costs little beside the block's products, and removes strides, pages and dtypes.
-template <class Real>
+template <class Operand>
 class KeyTile {
- public:
-  explicit KeyTile(const ForwardParams& params)
-      : params_(params),
-        keys_(Buffer<Real>::for_column_walks(smaller(kKeyTile, params.max_keys), params.key_dim)),
-        values_(
-            Buffer<Real>::for_column_walks(smaller(kKeyTile, params.max_keys), params.value_dim)) {}
+  using Real = Accumulator<Operand>;
 
-  // Calls visit(query tile, patch) for all that the block sees of the key tiles numbered
-  // `residue` modulo `modulus`.
+ public:
+  KeyTile(const ForwardParams& params, const MaskMap<Real>& map, Uses key_uses, Uses value_uses)
+      : keys(smaller(kKeyTile, params.max_keys), params.key_dim, key_uses),
+        values(smaller(kKeyTile, params.max_keys), params.value_dim, value_uses),
+        params_(params),
+        map_(map) {}
+
+  // Calls visit(query tile, patch) for all that the tiles see of the key tiles in `part`.
   template <class Tile, class Visit>
-  void sweep(TileSpan<Tile> block, const Sequence& sequence, const MaskMap<Real>& map,
-             int64_t residue, int64_t modulus, Visit visit) {
+  void sweep(TileSpan<Tile> tiles, const Sequence& sequence, Part part, Products<Operand>& products,
+             Visit visit) {
+    const int64_t head = tiles.first->head;
     Range reach;
-    for (const Tile& tile : block) reach = reach.hull(sequence.keys_seen_by_any(tile.rows));
-    const Range indices = reach.tiles(kKeyTile);
-    for (int64_t index = indices.begin; index < indices.end; ++index) {
-      if (index % modulus != residue) continue;
-      const Range key_tile = reach.tile(index, kKeyTile);
-      packed_ = {};
-      for (const Tile& tile : block) {
-        packed_ = packed_.hull(Patches(tile, key_tile, sequence, map).keys());
+    for (const Tile& tile : tiles) reach = reach.hull(sequence.keys_seen_by_any(tile.rows));
+
+    // The keys that count, in the first key tile from `key` on that has any.
+    const auto next_keys = [&](int64_t key) {
+      Range seen;
+      for (int64_t index = part.first_from(ceil_div(key, kKeyTile));
+           seen.empty() && index * kKeyTile < reach.end; index += part.count) {
+        for (const Tile& tile : tiles) {
+          seen = seen.hull(Patches(tile, reach.tile(index, kKeyTile), sequence, map_).keys());
+        }
       }
-      if (packed_.empty()) continue;
-      const int64_t head = block.first->head;
-      pack_keys(keys_, params_.key, sequence, params_.key_head(head), packed_, params_.key_dim);
-      pack_keys(values_, params_.value, sequence, params_.value_head(head), packed_,
-                params_.value_dim);
-      for (Tile& tile : block) {
-        for (const Patch& patch : Patches(tile, key_tile, sequence, map)) visit(tile, patch);
+      return seen;
+    };
+
+    for (Range key_tile = next_keys(reach.begin / kKeyTile * kKeyTile); !key_tile.empty();) {
+      products.pack(keys, key_rows(params_, sequence, head, key_tile));
+      products.pack(values, value_rows(params_, sequence, head, key_tile));
+      const Range upcoming = next_keys(key_tile.end);
+      request(products.prefetcher, sequence, head, upcoming);
+      for (Tile& tile : tiles) {
+        for (const Patch& patch : Patches(tile, key_tile, sequence, map_)) visit(tile, patch);
       }
+      key_tile = upcoming;
     }
   }
 
-  Matrix<Real> keys(const Patch& patch) const {
-    return keys_.from(patch.keys.begin - packed_.begin);
-  }
-  Matrix<Real> values(const Patch& patch) const {
-    return values_.from(patch.keys.begin - packed_.begin);
+  // Asks for the keys and values with which a block is likely to begin.
+  void request_first(Prefetcher& prefetcher, const QueryBlock& block, const Sequence& sequence,
+                     Part part) const {
+    const int64_t first =
+        sequence.keys_seen_by_any(block.rows_of(block.tiles.begin, sequence)).begin;
+    request(prefetcher, sequence, block.first_head,
+            Range{first, sequence.keys}.tile(part.first_from(first / kKeyTile), kKeyTile));
   }
 
+  typename Products<Operand>::Keys keys, values;
+
  private:
+  void request(Prefetcher& prefetcher, const Sequence& sequence, int64_t head, Range range) const {
+    const auto ask = [&](const TensorRows& run, int64_t) { prefetcher.request(run); };
+    value_rows(params_, sequence, head, range).for_each_run(ask);
+    key_rows(params_, sequence, head, range).for_each_run(ask);
+  }
+
   const ForwardParams& params_;
-  Buffer<Real> keys_, values_;
-  Range packed_;
+  const MaskMap<Real>& map_;
 };
 
 }  // namespace sdpa::cpu::SDPA_ISA

@@ -108,6 +108,14 @@ int64_t best_part_count(const BackwardParams& params, const std::vector<Backward
   return best;
 }
 
+// The block that begins at this tile of a group. A group's blocks are about equal in size.
+QueryBlock backward_block(const ForwardParams& params, const BackwardPlan& plan, int64_t sequence,
+                          int64_t head, Part part, int64_t tile) {
+  const int64_t left = part.query_tiles(Sequence(params, sequence).rows) * plan.group_heads - tile;
+  const int64_t size = left ? ceil_div(left, ceil_div(left, plan.block_tiles)) : 0;
+  return {sequence, head, plan.group_heads, {tile, tile + size}, part};
+}
+
 }  // namespace
 
 ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t tile_bytes) {
@@ -127,7 +135,7 @@ ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t t
     const int64_t tile_limit = ceil_div(tiles, ceil_div(tiles, tiles_that_fit(tile_bytes)));
     for (int64_t head = 0; head < params.heads; head += group) {
       for (int64_t next = 0; next < tiles;) {
-        QueryBlock block{index, head, group, {next, next}, 0};
+        QueryBlock block{index, head, group, {next, next}};
         for (; next < tiles && block.tiles.size() < tile_limit; block.tiles.end = ++next) {
           const double cost = tile_cost(sequence, block.rows_of(next, sequence));
           if (!block.tiles.empty() && block.cost + cost > cost_limit) break;
@@ -167,6 +175,26 @@ BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_
   plan.parts = best_part_count(params, plan.units, total_cost, threads);
   plan.workers = smaller(threads, plan.units.size() * plan.parts);
   return plan;
+}
+
+QueryBlock BackwardPlan::first_block(const ForwardParams& params, int64_t item) const {
+  const BackwardUnit& unit = units[item / parts];
+  return backward_block(params, *this, unit.sequences.begin, unit.heads.begin,
+                        {item % parts, parts}, 0);
+}
+
+std::optional<QueryBlock> BackwardPlan::next_block(const ForwardParams& params, int64_t item,
+                                                   const QueryBlock& block) const {
+  const BackwardUnit& unit = units[item / parts];
+  const auto at = [&](int64_t sequence, int64_t head, int64_t tile) {
+    return backward_block(params, *this, sequence, head, block.part, tile);
+  };
+  const QueryBlock rest = at(block.sequence, block.first_head, block.tiles.end);
+  if (!rest.tiles.empty()) return rest;
+  if (block.first_head + group_heads < unit.heads.end)
+    return at(block.sequence, block.first_head + group_heads, 0);
+  if (block.sequence + 1 < unit.sequences.end) return at(block.sequence + 1, unit.heads.begin, 0);
+  return std::nullopt;
 }
 
 DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {

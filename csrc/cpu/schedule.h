@@ -6,6 +6,7 @@
 // values have different head counts.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "common/sequence.h"
@@ -13,16 +14,35 @@
 
 namespace sdpa::cpu {
 
+// One of `count` shares of a sequence's rows or keys, which are dealt a key tile's worth at a time.
+struct Part {
+  int64_t index = 0, count = 1;
+
+  // This part's first deal, from the given one on.
+  int64_t first_from(int64_t deal) const { return deal + (index + count - deal % count) % count; }
+
+  // Which query tile of the sequence is this part's n-th.
+  int64_t query_tile(int64_t n) const { return (n / kDealt * count + index) * kDealt + n % kDealt; }
+
+  int64_t query_tiles(int64_t rows) const {
+    const int64_t tiles = ceil_div(rows, kQueryTile), turn = count * kDealt;
+    return tiles / turn * kDealt + smaller(larger(tiles % turn - index * kDealt, 0), kDealt);
+  }
+
+  static constexpr int64_t kDealt = kKeyTile / kQueryTile;
+};
+
 // Query tiles of one group that sweep the keys together. A group's tiles are numbered with the head
 // varying fastest, so that those of a block see much the same keys.
 struct QueryBlock {
   int64_t sequence, first_head, group_heads;
   Range tiles;
-  double cost;
+  Part part = {};
+  double cost = 0;
 
   int64_t head_of(int64_t tile) const { return first_head + tile % group_heads; }
   Range rows_of(int64_t tile, const Sequence& owner) const {
-    return Range{0, owner.rows}.tile(tile / group_heads, kQueryTile);
+    return Range{0, owner.rows}.tile(part.query_tile(tile / group_heads), kQueryTile);
   }
 };
 
@@ -41,15 +61,23 @@ struct BackwardUnit {
   double cost;
 };
 
-// When there are too few units for the threads, each unit's rows and keys are dealt, a key tile's
-// worth at a time, into `parts` parts. In round r, row part p meets key part (p + r) % parts. No
+// When there are too few units for the threads, each unit's rows and keys are dealt into parts.
+// In round r, row part p meets key part (p + r) % parts. No
 // two items of a round touch the same gradient, the order of every sum is fixed, and memory does
 // not grow with the thread count.
 struct BackwardPlan {
   int64_t workers, block_tiles, group_heads, family_heads, parts;
   std::vector<BackwardUnit> units;
 
-  int64_t part_of(int64_t row_or_key) const { return row_or_key / kKeyTile % parts; }
+  // An item is one row part of one unit. Each of its groups has at least one block, perhaps empty.
+  int64_t items() const { return units.size() * parts; }
+  QueryBlock first_block(const ForwardParams& params, int64_t item) const;
+  std::optional<QueryBlock> next_block(const ForwardParams& params, int64_t item,
+                                       const QueryBlock& block) const;
+
+  bool begins_family(const QueryBlock& block) const {
+    return block.tiles.begin == 0 && block.first_head % family_heads == 0;
+  }
 };
 
 BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_t tile_bytes);

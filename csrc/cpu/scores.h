@@ -1,9 +1,9 @@
-// From queries and keys to the scores that enter softmax: softcap, ALiBi, mask and window, in that
+// From dot products to the scores that enter softmax: softcap, ALiBi, mask and window, in that
 // order. Forward and backward share this code, so they round every score alike.
 #pragma once
 
-#include "cpu/gemm.h"
-#include "cpu/query_tile.h"
+#include "cpu/patch.h"
+#include "cpu/prefetcher.h"
 #include "cpu/simd/math.h"
 
 namespace sdpa::cpu::SDPA_ISA {
@@ -27,37 +27,27 @@ SDPA_INLINE Reals hide_outside(Reals scores, Range lanes) {
   return lane < Real(lanes.begin) ? hidden : lane < Real(lanes.end) ? scores : hidden;
 }
 
-// Calls visit(key, lane), counted from the patch's corner, for each vector of a patch.
-template <class Real, class Visit>
-SDPA_INLINE void for_each_vector(const Patch& patch, Visit visit) {
-  const int64_t keys = patch.keys.size(), rows = patch.rows.size();
-  for (int64_t key = 0; key < keys; ++key) {
-    for (int64_t lane = 0; lane < rows; lane += kLanes<Real>) visit(key, lane);
-  }
-}
-
-// Calls visit(rows, keys) for each square of at most kLanes a side. None crosses a cell's edge.
-template <class Real, class Visit>
-SDPA_INLINE void for_each_square(const Patch& patch, Visit visit) {
-  const Range bands = patch.rows.tiles(kLanes<Real>), columns = patch.keys.tiles(kLanes<Real>);
-  for (int64_t band = bands.begin; band < bands.end; ++band) {
-    for (int64_t column = columns.begin; column < columns.end; ++column) {
-      visit(patch.rows.tile(band, kLanes<Real>), patch.keys.tile(column, kLanes<Real>));
-    }
-  }
+// A patch of the mask, or of its gradient.
+inline TensorRows mask_rows(const TensorView& mask, const Sequence& sequence, const Patch& patch) {
+  return {mask, sequence.index, patch.head, patch.rows, patch.keys.size(), patch.keys.begin};
 }
 
 template <class Real>
-class Scorer {
+class ScoreAdjuster {
  public:
-  Scorer(const ForwardParams& params, const MaskMap<Real>& map) : params_(params), map_(map) {}
+  ScoreAdjuster(const ForwardParams& params, const MaskMap<Real>& map)
+      : params_(params), map_(map) {}
 
-  // Fills scores[key][lane], counted from the patch's corner, and likewise the softcap's
-  // derivative if there is room for it.
-  void score(Matrix<Real> scores, const QueryTile<Real>& tile, Matrix<Real> keys,
-             const Patch& patch, const Sequence& sequence, Matrix<Real> cap_slopes = {}) const {
-    multiply<Left::kPlain, Real>({scores, keys, tile.queries.from(0, patch.first_lane()),
-                                  patch.keys.size(), patch.rows.size(), params_.key_dim});
+  void request_mask(Prefetcher& prefetcher, Patch patch, const Sequence& sequence) const {
+    if (!params_.mask) return;
+    patch.keys = map_.trim(sequence.index, patch.head, patch.rows.begin, patch.keys, Cell::kMixed);
+    if (!patch.keys.empty()) prefetcher.request(mask_rows(params_.mask, sequence, patch));
+  }
+
+  // Updates scores[key][lane], counted from the patch's corner. Also stores the softcap's
+  // derivative, if given room for it.
+  void adjust(Matrix<Real> scores, const Patch& patch, const Sequence& sequence,
+              Matrix<Real> cap_slopes = {}) const {
     if (params_.softcap != 0) apply_softcap(scores, patch, cap_slopes);
     if (params_.alibi_slopes) apply_alibi(scores, patch, sequence);
     if (params_.mask) {

@@ -16,15 +16,30 @@ struct ThreadPool {
   void (*run)(int64_t workers, Body body, const void* context);
 };
 
-// Calls work(worker, item) for every item in [0, items), which workers take in order as they fall
-// free. It must not throw, so whatever a worker needs is allocated beforehand.
+constexpr int64_t kNoItem = -1;
+
+// Calls work(worker, item, upcoming) for every item in [0, items), which workers take in order as
+// they fall free. `upcoming` is the worker's next item, so that it can prefetch; near the end,
+// where claiming early would upset the balance, it is kNoItem. The work must not throw, so whatever
+// a worker needs is allocated beforehand.
 template <class Work>
-void share_out(const ThreadPool& pool, int64_t workers, int64_t items, const Work& work) {
-  std::atomic<int64_t> next{0};
+void share_out_with_lookahead(const ThreadPool& pool, int64_t workers, int64_t items,
+                              const Work& work) {
+  constexpr int64_t kLateItemsPerWorker = 3;
+  const int64_t early_items = workers <= 1 ? items : items - kLateItemsPerWorker * workers;
+  std::atomic<int64_t> next{workers <= 1 ? 1 : workers};
+  const auto claim = [&] {
+    const int64_t item = next.fetch_add(1, std::memory_order_relaxed);
+    return item < items ? item : kNoItem;
+  };
   const auto drain = [&](int64_t worker) {
     const FlushDenormals flush;
-    for (int64_t item; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) {
-      work(worker, item);
+    // The first items are the costliest, so each worker gets one before any claims a second.
+    bool first = workers > 1;
+    for (int64_t item = worker < items ? worker : kNoItem; item != kNoItem; first = false) {
+      const int64_t upcoming = !first && item < early_items ? claim() : kNoItem;
+      work(worker, item, upcoming);
+      item = upcoming == kNoItem ? claim() : upcoming;
     }
   };
   if (workers <= 1) return drain(0);
@@ -34,6 +49,13 @@ void share_out(const ThreadPool& pool, int64_t workers, int64_t items, const Wor
         (*static_cast<decltype(&drain)>(context))(worker);
       },
       &drain);
+}
+
+// The same for work(worker, item).
+template <class Work>
+void share_out(const ThreadPool& pool, int64_t workers, int64_t items, const Work& work) {
+  share_out_with_lookahead(pool, workers, items,
+                           [&](int64_t worker, int64_t item, int64_t) { work(worker, item); });
 }
 
 }  // namespace sdpa::cpu

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gen.variants.dtypes import DTYPES, Dtype
+from gen.variants.dtypes import BFLOAT16, DTYPES, Dtype
 
 
 @dataclass(frozen=True)
@@ -11,21 +11,22 @@ class Isa:
 
     name: str
     machine: str | None = None  # None runs everywhere.
-    features: tuple[str, ...] = ()  # As both -m and __builtin_cpu_supports spell them.
+    features: tuple[str, ...] = ()  # As the compiler's -m options spell them.
+    # Set for one that only adds bfloat16 products, and leaves all else to this one.
+    base: "Isa | None" = None
 
     @property
     def flags(self) -> tuple[str, ...]:
         return tuple(f"-m{feature}" for feature in self.features)
 
 
-_AVX2 = ("avx2", "fma", "f16c")
+AVX2 = Isa("avx2", "x86_64", ("avx2", "fma", "f16c"))
+AVX512 = Isa("avx512", "x86_64", (*AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"))
+AVX512_BF16 = Isa("avx512bf16", "x86_64", (*AVX512.features, "avx512bf16"), AVX512)
+AMX = Isa("amx", "x86_64", (*AVX512_BF16.features, "amx-tile", "amx-bf16"), AVX512)
 
-# Best first. Each has all the features of those after it.
-ISAS = (
-    Isa("avx512", "x86_64", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")),
-    Isa("avx2", "x86_64", _AVX2),
-    Isa("portable"),
-)
+# Best first. Each has all the features of those after it on the same machine.
+ISAS = (AMX, AVX512_BF16, AVX512, AVX2, Isa("neon", "aarch64"), Isa("portable"))
 
 CPU_PASSES = ("forward", "decode", "backward")
 
@@ -46,11 +47,17 @@ class CpuVariant:
 
 
 def cpu_variant(isa: Isa, pass_name: str, dtype: Dtype) -> CpuVariant:
-    """The tiled kernels widen as they pack, so one serves several dtypes. Decode reads in place."""
-    return CpuVariant(isa, pass_name, dtype.element if pass_name == "decode" else dtype.accumulator)
+    """The kernel that serves a pass in a dtype."""
+    if pass_name == "decode":  # It reads its inputs in place.
+        return CpuVariant(isa.base or isa, pass_name, dtype.element)
+    if isa.base and dtype is BFLOAT16:
+        return CpuVariant(isa, pass_name, dtype.element)
+    # The tiled kernels widen as they pack, so one serves several dtypes.
+    return CpuVariant(isa.base or isa, pass_name, dtype.accumulator)
 
 
 def isas_for(machine: str) -> list[Isa]:
+    machine = "aarch64" if machine == "arm64" else machine
     return [isa for isa in ISAS if isa.machine in (None, machine)]
 
 

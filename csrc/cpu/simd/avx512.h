@@ -12,7 +12,7 @@
 
 #include "cpu/simd/pack.h"
 
-#ifndef SDPA_ISA
+#ifndef SDPA_ISA  // Its extensions name themselves.
 #define SDPA_ISA avx512
 #endif
 #define SDPA_ISA_SCALES_BY_POWERS_OF_TWO

@@ -3,11 +3,15 @@
 
 #include "cpu/simd/pack.h"
 
+// A model of another ISA may build on this one, under its own name and with its own width.
+#ifndef SDPA_ISA
 #define SDPA_ISA portable
+#define SDPA_PORTABLE_VECTOR_BYTES 16
+#endif
 
 namespace sdpa::cpu::SDPA_ISA {
 
-constexpr int kVectorBytes = 16;
+constexpr int kVectorBytes = SDPA_PORTABLE_VECTOR_BYTES;
 // SSE2 has 16 registers and no FMA, so each product needs a spare one.
 constexpr int kRegisterTileVectors = 4;
 constexpr int register_tile_rows(int vectors) { return 8 / vectors; }
@@ -19,7 +23,8 @@ using PartialBytes = CopiedBytes<kVectorBytes>;
 
 template <class Narrow>
 SDPA_INLINE Words load_words(const void* from) {
-  return __builtin_convertvector((read_unaligned<Pack<Narrow, 4 * sizeof(Narrow)>>(from)), Words);
+  return __builtin_convertvector(
+      (read_unaligned<Pack<Narrow, kVectorBytes / 4 * sizeof(Narrow)>>(from)), Words);
 }
 
 SDPA_INLINE Floats load_floats(const Half* from) {

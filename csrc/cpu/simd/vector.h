@@ -90,6 +90,9 @@ SDPA_INLINE void store(Element* to, Vector<Accumulator<Element>> values) {
   }
 }
 
+SDPA_INLINE Vector<Pair> load(const Pair* from) { return read_unaligned<Vector<Pair>>(from); }
+SDPA_INLINE void store(Pair* to, Vector<Pair> pairs) { write_unaligned(to, pairs); }
+
 template <class Real, class Element>
 __attribute__((noinline)) Vector<Real> gather(const Element* from, int64_t stride, int64_t count) {
   Element elements[kLanes<Real>]{};

@@ -1,0 +1,174 @@
+// The products of products.h for CPUs that multiply bfloat16 directly (AVX512-BF16 and AMX).
+//
+// Those instructions take two steps of the depth at once, from a 32-bit pair. With a pair as its
+// element, a product is the same as in float32 at half the depth. Sums stay in float32; weights are
+// rounded to bfloat16 on their way in, as on a GPU's tensor cores.
+//
+// The ISA header provides pair_neighbours, pair_lanes, and a PairMultiplier: a type that multiplies
+// a Product<float, Pair>, whose depth is a multiple of its kDepthStep, and whose left operand has
+// kSpareRows that may be read past the last.
+#pragma once
+
+#include "cpu/products.h"
+
+namespace sdpa::cpu::SDPA_ISA {
+
+template <>
+class Products<BFloat16> {
+  static constexpr int kWidth = kLanes<float>;
+  static constexpr int64_t kSpareRows = PairMultiplier::kSpareRows;
+
+  // The pairs that a depth takes up, padding included.
+  static constexpr int64_t pairs_in(int64_t depth) {
+    return round_up(ceil_div(depth, 2), PairMultiplier::kDepthStep);
+  }
+
+ public:
+  using Session = PairMultiplier::Session;
+
+  struct Rows {
+    Rows(int64_t dim, Uses uses)
+        : dim(dim),
+          transposed(pairs_in(dim), kQueryTile),
+          plain(uses.sum ? pairs_in(kQueryTile) : 0, dim) {}
+
+    Vector<float> column(int64_t d, int64_t lane) const {
+      const Vector<Pair> pairs = load(transposed[d / 2] + lane);
+      return scale * (Vector<float>)(d % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+    }
+
+    int64_t dim;
+    float scale = 1;  // It would round the operand, so it waits for the result.
+    Buffer<Pair> transposed, plain;
+  };
+
+  struct Keys {
+    Keys(int64_t capacity, int64_t dim, Uses uses)
+        : dim(dim),
+          plain(uses.dot ? capacity + kSpareRows : 0, pairs_in(dim)),
+          transposed(uses.sum ? dim + kSpareRows : 0, padded_pairs(capacity)) {}
+
+    // A patch may start at any pair, and its padding reaches up to a depth step further.
+    static int64_t padded_pairs(int64_t keys) {
+      return ceil_div(keys, 2) + PairMultiplier::kDepthStep - 1;
+    }
+
+    int64_t dim, first_key = 0;
+    Buffer<Pair> plain, transposed;
+  };
+
+  explicit Products(const ForwardParams& params)
+      : widened_(1,
+                 (kKeyTile + kWidth) * round_up(larger(params.key_dim, params.value_dim), kWidth)),
+        weights_(kKeyTile + kSpareRows + 1, kQueryTile) {}
+
+  void pack(Rows& to, const TensorRows& from, float scale = 1) {
+    const int64_t rows = from.rows.size();
+    to.scale = scale;
+    pack_transposed(widened(kQueryTile), from);
+    pair_rows(to.transposed, widened(kQueryTile), {0, to.dim}, rows);
+    if (!to.plain.data) return;
+    pack_plain(widened(to.dim), from);
+    pair_rows(to.plain, widened(to.dim), {0, rows}, to.dim);
+  }
+
+  void pack(Keys& to, const KeyRows& from) {
+    const int64_t keys = from.keys.size();
+    to.first_key = from.keys.begin;
+    if (to.plain.data) {
+      const Matrix<float> plain = widened(to.dim);
+      from.for_each_run(
+          [&](const TensorRows& run, int64_t place) { pack_plain(plain.from(place), run); });
+      pair_columns(to.plain, plain, keys, to.dim, pairs_in(to.dim));
+    }
+    if (to.transposed.data) {
+      const Matrix<float> transposed = widened(kKeyTile + kWidth);
+      from.for_each_run([&](const TensorRows& run, int64_t place) {
+        pack_transposed(transposed.from(0, place), run);
+      });
+      pair_columns(to.transposed, transposed, to.dim, keys, Keys::padded_pairs(keys));
+    }
+  }
+
+  void dot(Matrix<float> result, const Keys& keys, const Rows& rows, const Patch& patch) {
+    PairMultiplier::run({result,
+                         keys.plain.from(patch.keys.begin - keys.first_key),
+                         rows.transposed.from(0, patch.first_lane()),
+                         patch.keys.size(),
+                         patch.rows.size(),
+                         pairs_in(keys.dim),
+                         {false, nullptr, rows.scale}},
+                        prefetcher);
+  }
+
+  void sum_over_keys(Matrix<float> sums, const Keys& keys, Matrix<float> weights,
+                     const Patch& patch, const float* rescale = nullptr) {
+    const int64_t first = patch.keys.begin - keys.first_key;
+    const Range depth = Range{0, patch.keys.size()}.shifted(first % 2);
+    pair_rows(weights_, weights, depth, patch.rows.size());
+    PairMultiplier::run({sums.from(0, patch.first_lane()),
+                         keys.transposed.from(0, first / 2),
+                         weights_,
+                         keys.dim,
+                         patch.rows.size(),
+                         pairs_in(depth.end),
+                         {true, rescale}},
+                        prefetcher);
+  }
+
+  void sum_over_rows(Matrix<float> sums, Matrix<float> weights, const Rows& rows,
+                     const Patch& patch) {
+    const int64_t depth = pairs_in(patch.rows.size());
+    const Matrix<Pair> left{weights_.data, kQueryTile / 2};
+    pair_columns(left, weights, patch.keys.size(), patch.rows.size(), depth);
+    PairMultiplier::run({sums,
+                         left,
+                         rows.plain.from(patch.first_lane() / 2),
+                         patch.keys.size(),
+                         rows.dim,
+                         depth,
+                         {true}},
+                        prefetcher);
+  }
+
+  Prefetcher prefetcher;
+
+ private:
+  Matrix<float> widened(int64_t columns) const {
+    return {widened_.data, round_up(columns, kWidth)};
+  }
+
+  // Pairs each even row with the next. The rows of `from` stand at `places`, with zeros around
+  // them.
+  static void pair_rows(Matrix<Pair> to, Matrix<float> from, Range places, int64_t columns) {
+    const auto row = [&](int64_t place, int64_t column) {
+      const bool given = places.begin <= place && place < places.end;
+      return given ? load(from[place - places.begin] + column) : Vector<float>{};
+    };
+    for (int64_t pair = 0; pair < pairs_in(places.end); ++pair) {
+      for (int64_t column = 0; column < columns; column += kWidth) {
+        store(to[pair] + column, pair_lanes(row(2 * pair, column), row(2 * pair + 1, column)));
+      }
+    }
+  }
+
+  // Pairs each even column with the next, and fills up with zeros to this many pairs.
+  static void pair_columns(Matrix<Pair> to, Matrix<float> from, int64_t rows, int64_t columns,
+                           int64_t pairs) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const auto part = [&](int64_t column) {
+        return column < columns ? load_some<float>(from[row] + column, 1, columns - column)
+                                : Vector<float>{};
+      };
+      for (int64_t pair = 0; pair < pairs; pair += kWidth) {
+        store(to[row] + pair, pair_neighbours(part(2 * pair), part(2 * pair + kWidth)));
+      }
+    }
+  }
+
+  Buffer<float>
+      widened_;  // An operand on its way in, which frees the pairing from strides and dtypes.
+  Buffer<Pair> weights_;
+};
+
+}  // namespace sdpa::cpu::SDPA_ISA

@@ -1,0 +1,99 @@
+// The three kinds of product in the tiled kernels, and the packed operands that they take.
+//
+//   dot            keys x rows  =  keys . rows, over the head dim         S, dP
+//   sum_over_keys  dim x rows  +=  keys' x weights                        O, dQ
+//   sum_over_rows  keys x dim  +=  weights x rows                         dV, dK
+//
+// Here operands are widened to float or double. paired_products.h keeps them in bfloat16.
+#pragma once
+
+#include "cpu/gemm.h"
+#include "cpu/patch.h"
+
+namespace sdpa::cpu::SDPA_ISA {
+
+// The products that an operand takes part in.
+struct Uses {
+  bool dot, sum;
+};
+constexpr Uses kDotted{true, false}, kSummed{false, true}, kDottedAndSummed{true, true};
+
+template <class Real>
+class Products {
+ public:
+  // What a thread holds while it multiplies.
+  struct Session {};
+
+  // A query tile's rows of Q or dO.
+  struct Rows {
+    Rows(int64_t dim, Uses uses)
+        : dim(dim), transposed(dim, kQueryTile), plain(uses.sum ? kQueryTile : 0, dim) {}
+
+    // One element of each of a vector of rows, times the scale that they were packed with.
+    Vector<Real> column(int64_t d, int64_t lane) const { return load(transposed[d] + lane); }
+
+    int64_t dim;
+    Buffer<Real> transposed, plain;
+  };
+
+  // A key tile's rows of K or V.
+  struct Keys {
+    Keys(int64_t capacity, int64_t dim, Uses)
+        : dim(dim), plain(Buffer<Real>::for_column_walks(capacity, dim)) {}
+
+    Matrix<Real> of(const Patch& patch) const { return plain.from(patch.keys.begin - first_key); }
+
+    int64_t dim, first_key = 0;
+    Buffer<Real> plain;
+  };
+
+  explicit Products(const ForwardParams&) {}
+
+  // The scale applies to `dot` alone.
+  void pack(Rows& to, const TensorRows& from, Real scale = 1) {
+    pack_transposed<Real>(to.transposed, from, scale);
+    if (to.plain.data) pack_plain<Real>(to.plain, from);
+  }
+
+  void pack(Keys& to, const KeyRows& from) {
+    to.first_key = from.keys.begin;
+    from.for_each_run(
+        [&](const TensorRows& run, int64_t place) { pack_plain<Real>(to.plain.from(place), run); });
+  }
+
+  void dot(Matrix<Real> result, const Keys& keys, const Rows& rows, const Patch& patch) {
+    multiply<Left::kPlain, Real, Real>(
+        {result, keys.of(patch), rows.transposed.from(0, patch.first_lane()), patch.keys.size(),
+         patch.rows.size(), keys.dim},
+        prefetcher);
+  }
+
+  // Each row's earlier sum is first multiplied by its `rescale`, if given.
+  void sum_over_keys(Matrix<Real> sums, const Keys& keys, Matrix<Real> weights, const Patch& patch,
+                     const Real* rescale = nullptr) {
+    multiply<Left::kTransposed, Real, Real>({sums.from(0, patch.first_lane()),
+                                             keys.of(patch),
+                                             weights,
+                                             keys.dim,
+                                             patch.rows.size(),
+                                             patch.keys.size(),
+                                             {true, rescale}},
+                                            prefetcher);
+  }
+
+  void sum_over_rows(Matrix<Real> sums, Matrix<Real> weights, const Rows& rows,
+                     const Patch& patch) {
+    multiply<Left::kPlain, Real, Real>({sums,
+                                        weights,
+                                        rows.plain.from(patch.first_lane()),
+                                        patch.keys.size(),
+                                        rows.dim,
+                                        patch.rows.size(),
+                                        {true}},
+                                       prefetcher);
+  }
+
+  Prefetcher prefetcher;
+};
+
+}  // namespace sdpa::cpu::SDPA_ISA
