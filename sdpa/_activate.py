@@ -65,7 +65,8 @@ def activate() -> Activation:
                     library.impl(_TORCH_SDPA, _routed_sdpa, dispatch_key)
                 _varlen_route.register(library)
                 _multi_head_route.register(library)
-            _overrides, routing.is_active = library, True
+            _overrides = library
+            _tell_tracers(is_active=True)
     return Activation(was_active)
 
 
@@ -82,7 +83,13 @@ def _remove_overrides() -> None:
     with _lock:
         if _overrides is not None:
             _overrides._destroy()
-            _overrides, routing.is_active = None, False
+            _overrides = None
+            _tell_tracers(is_active=False)
+
+
+def _tell_tracers(is_active: bool) -> None:
+    routing.is_active = is_active
+    _TORCH_SDPA._dispatch_cache.clear()  # Tracers dispatch in Python, and remember the kernel.
 
 
 def _routed_sdpa(

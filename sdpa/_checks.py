@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sdpa._problem import UNBOUNDED, Problem
+from sdpa._symbolic import surely
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt, Real)
@@ -59,7 +60,7 @@ def check_inputs(problem: Problem) -> Shape | None:
         raise _shape_error(problem, "query, key and value need at least 2 dimensions")
     if q[-1] != k[-1]:
         raise _shape_error(problem, "query and key must have the same last dimension")
-    if k[-2] != v[-2]:
+    if surely(k[-2] != v[-2]):
         raise _shape_error(problem, "key and value must have the same length")
     if all_4d and q[0] == k[0] and q[0] == v[0] and q[1] == k[1] and q[1] == v[1]:
         return None
@@ -127,7 +128,7 @@ def _check_mask(problem: Problem, mask: Tensor, lead: Shape) -> None:
     shape, scores = mask.shape, (*lead, query.shape[-2], problem.key.shape[-2])
     fits = len(shape) <= len(scores)
     for size, wanted in zip(shape[::-1], scores[::-1], strict=False):
-        fits = fits and (size == wanted or size == 1)
+        fits = fits and not (surely(size != wanted) and surely(size != 1))
     if not fits:
         raise RuntimeError(f"mask must broadcast to the scores' shape {scores}, got {tuple(shape)}")
 

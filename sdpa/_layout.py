@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from sdpa._symbolic import surely
+
 
 def empty_in_order_of(model: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """A dense 4-D tensor whose dimensions lie in memory as `model`'s do."""
@@ -24,7 +26,7 @@ def in_order_of(model: Tensor, tensor: Tensor) -> Tensor:
 def _memory_order(model: Tensor) -> list[int]:
     """Dimensions from outermost to innermost."""
     shape, strides = model.shape, model.stride()
-    places = [dim for dim in range(3) if shape[dim] != 1 and strides[dim] != 0]
+    places = [dim for dim in range(3) if not (surely(shape[dim] == 1) or surely(strides[dim] == 0))]
     order = [0, 1, 2, 3]
     # A bubble sort: it is stable, and unlike `sorted` it traces with symbolic strides.
     for _ in places[1:]:

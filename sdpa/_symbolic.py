@@ -1,0 +1,12 @@
+"""Comparisons of sizes that a tracer may not know, such as a length read from a tensor."""
+
+import torch
+
+
+def surely(condition: bool) -> bool:
+    """`condition`, or False if it depends on data. The operator then checks it when it runs."""
+    if torch.compiler.is_dynamo_compiling() or type(condition) is not bool:
+        from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
+
+        return guard_or_false(condition)
+    return condition
