@@ -1,0 +1,18 @@
+"""Attention and a KV cache for Hugging Face transformers."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from sdpa.integrations.transformers._attention import fused_attention
+from sdpa.integrations.transformers._cache import GrowingCache
+from sdpa.integrations.transformers._masks import make_mask
+
+__all__ = ["GrowingCache", "register"]
+
+# transformers gives special treatment to names that contain "sdpa" or "flash".
+_NAME = "fused_attention"
+
+
+def register() -> None:
+    """Lets models load with `attn_implementation="fused_attention"`."""
+    AttentionInterface.register(_NAME, fused_attention)
+    AttentionMaskInterface.register(_NAME, make_mask)  # Without it, padding is silently ignored.

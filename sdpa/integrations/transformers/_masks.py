@@ -1,0 +1,121 @@
+"""The mask that a model makes once per forward pass, kept as a window and key padding."""
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from sdpa._api import Window
+
+_EVERYTHING: Window = (None, None)
+_CAUSAL: Window = (None, 0)
+
+
+class WindowMask(Tensor):
+    """Eager attention's `(batch, 1, rows, keys)` additive mask, built only if something reads it.
+
+    Our attention takes `window` and `padding` instead. Some models edit their mask or compute
+    attention themselves, and to them this is the tensor that they expect.
+    """
+
+    window: Window  # Aligned bottom-right.
+    padding: Tensor | None  # Boolean (batch, 1, 1, keys).
+    dense: Tensor | None  # Once built it may be edited, so it replaces the two above.
+    _build: Callable[[], Tensor]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, window: Window, padding: Tensor | None, request: dict[str, Any]) -> Any:
+        shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
+        mask = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=request["dtype"], device=request["device"]
+        )
+        mask.window, mask.padding, mask.dense = window, padding, None
+        always: dict[str, Any] = request | {"allow_is_bidirectional_skip": False}
+        mask._build = partial(masking_utils.eager_mask, **always)
+        return mask
+
+    def materialise(self) -> Tensor:
+        if self.dense is None:
+            self.dense = self._build().contiguous()
+        return self.dense
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls.materialise, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"WindowMask(shape={tuple(self.shape)}, window={self.window})"
+
+
+def make_mask(**request: Any) -> Tensor | None:
+    """What `AttentionMaskInterface` calls. The result always means what eager's mask does."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    window = None if is_traced else _window(request)
+    if window is None:
+        return masking_utils.eager_mask(**request)
+    padding = _padding(request)
+    if window == _EVERYTHING and padding is None:
+        return None
+    return WindowMask(window, padding, request)
+
+
+def _window(request: dict[str, Any]) -> Window | None:
+    """The window that shows what the request's mask function does, if there is one."""
+    # Without either flag the caller is about to read the mask, or to pass it to compiled code.
+    if not (request.get("allow_is_causal_skip") or request.get("allow_is_bidirectional_skip")):
+        return None
+    function, size = request["mask_function"], request.get("local_size")
+    if "q_length" not in request:  # Early versions of transformers 5 give positions in a tensor.
+        return None
+    if function is masking_utils.bidirectional_mask_function:
+        return _EVERYTHING
+    if not _ends_at_last_key(request):
+        return None
+    if function is masking_utils.causal_mask_function:
+        return _CAUSAL
+    if size is None or size < 1:
+        return None
+    if _same_closure(function, masking_utils.sliding_window_causal_mask_function(size)):
+        return size - 1, 0
+    if _same_closure(function, masking_utils.sliding_window_bidirectional_mask_function(size)):
+        return size, size
+    return None
+
+
+def _ends_at_last_key(request: dict[str, Any]) -> bool:
+    """Whether the last row sits at the last key. In a static cache, unused slots follow it."""
+    rows_end = request["q_offset"] + request["q_length"]
+    keys_end = request["kv_offset"] + request["kv_length"]
+    return isinstance(rows_end, int) and isinstance(keys_end, int) and rows_end == keys_end
+
+
+def _same_closure(one: object, other: object) -> bool:
+    """Whether two functions are the same code, closed over the same integers and functions."""
+    if isinstance(one, FunctionType) and isinstance(other, FunctionType):
+        return one.__code__ is other.__code__ and _same_closure(_captured(one), _captured(other))
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) == len(other) and all(map(_same_closure, one, other))
+    return isinstance(one, int) and isinstance(other, int) and one == other
+
+
+def _captured(function: FunctionType) -> tuple[object, ...]:
+    return tuple(cell.cell_contents for cell in function.__closure__ or ())
+
+
+def _padding(request: dict[str, Any]) -> Tensor | None:
+    keys, first_key = request["kv_length"], request["kv_offset"]
+    tokens = masking_utils.prepare_padding_mask(request["attention_mask"], keys, first_key)
+    if tokens is None:
+        return None
+    visible = tokens[:, None, None, first_key : first_key + keys].bool()
+    # On a GPU, asking would wait for the device.
+    return None if visible.is_cpu and visible.all() else visible

@@ -1,0 +1,36 @@
+"""The whole-model benchmark runs, and its memory gauge reads true."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from bench import measure, models
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def test_peak_memory_forgets_earlier_peaks():
+    for mebibytes in (128, 48):
+        peak = measure.peak_memory(lambda size=mebibytes << 20: torch.ones(size, dtype=torch.uint8))
+        assert peak / 2**20 == pytest.approx(mebibytes, abs=8)
+
+
+def test_contenders_take_turns():
+    order = []
+    contenders = {name: lambda name=name: order.append(name) for name in "ab"}
+    samples = measure.take_turns(contenders, rounds=2)
+    assert "".join(order) == "ababba" and [len(each) for each in samples.values()] == [2, 2]
+
+
+@pytest.mark.slow
+def test_models_benchmark_writes_json(tmp_path, monkeypatch):
+    path = tmp_path / "models.json"
+    monkeypatch.setattr(sys, "argv", ["models", "--shrink=64", "--rounds=1", f"--json={path}"])
+    models.main()
+    results = json.loads(path.read_text())["results"]
+    assert [result["tokens"] for result in results] == [16, 64, 64]
+    for result in results:
+        assert result["speed_up"] == result["seconds"]["stock"] / result["seconds"]["ours"]
+    assert min(results[0]["peak_bytes"].values()) > 400 << 20  # GPT-2's gradients.
