@@ -1,58 +1,73 @@
-"""Runs gen/, then compiles sdpa._C. The metadata lives in pyproject.toml."""
+"""Runs gen/, then compiles sdpa._C and the CUDA library. The metadata lives in pyproject.toml."""
 
-import importlib.util
 import platform
 import shutil
+import subprocess
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))  # Build frontends leave it off, and PyPI has an unrelated `gen`.
 
+from gen import cuda_options  # noqa: E402
+from gen.cuda_library import Toolkit, plan_cuda_library  # noqa: E402
 from gen.files import Source  # noqa: E402
 from gen.ninja import Build  # noqa: E402
 from gen.render import generate  # noqa: E402
+from gen.torch_flags import torch_compile_flags, torch_link_flags  # noqa: E402
 
-# The oldest Python and torch whose stable ABIs the one binary keeps to.
+# The oldest Python whose stable ABI the binaries keep to.
 PYTHON_TAG = "cp310"
-ABI_FLAGS = ("-DPy_LIMITED_API=0x030A0000", "-DTORCH_TARGET_VERSION=0x020a000000000000")
+PYTHON_FLAGS = ("-DPy_LIMITED_API=0x030A0000", "-isystem", sysconfig.get_path("include"))
 
-
-def torch_folder() -> Path:
-    """Found without importing torch, which takes seconds."""
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        raise RuntimeError("building sdpa needs torch>=2.10 for its headers: install it first")
-    return Path(spec.origin).parent
+CUDA_LIBRARY = "sdpa._C_cuda"
 
 
 def sources_in(folder: str) -> list[Source]:
     return [Source(path) for path in sorted((ROOT / "csrc" / folder).glob("*.cpp"))]
 
 
+def build_cpu_extension(build: Build) -> Path:
+    includes = [f"-I{ROOT / 'csrc'}"]
+    generated = generate(build.folder / "generated", platform.machine())
+    binding_flags = [*includes, *PYTHON_FLAGS, *torch_compile_flags()]
+    objects = build.compile(sources_in("bindings"), binding_flags)
+    objects += build.compile(sources_in("cpu") + generated, includes)
+    link_flags = torch_link_flags()
+    if sys.platform == "darwin":
+        link_flags += ["-undefined", "dynamic_lookup"]
+    library = build.link("_C.so", objects, link_flags)
+    build.run()
+    return library
+
+
+def build_cuda_library(build: Build) -> Path:
+    nvcc, cutlass = cuda_options.find_nvcc(), cuda_options.find_cutlass()
+    if nvcc is None or cutlass is None:
+        raise CompileError("found no CUTLASS headers: install nvidia-cutlass, or set CUTLASS_DIR")
+    choices = cuda_options.chosen_variants(), cuda_options.chosen_architectures()
+    try:
+        library = plan_cuda_library(build, ROOT / "csrc", Toolkit(nvcc, cutlass), *choices)
+        build.run()
+    except subprocess.CalledProcessError as error:
+        raise CompileError(
+            "the CUDA kernels did not build; SDPA_BUILD_CUDA=0 skips them"
+        ) from error
+    return library
+
+
 class BuildWithNinja(build_ext):
     def build_extension(self, ext: Extension) -> None:
-        torch = torch_folder()
-        build = Build(Path(self.build_temp))
-        includes = [f"-I{ROOT / 'csrc'}"]
-        binding_flags = [*includes, *ABI_FLAGS]
-        for headers in (torch / "include", sysconfig.get_path("include")):
-            binding_flags += ["-isystem", str(headers)]
-
-        generated = generate(build.folder / "generated", platform.machine())
-        objects = build.compile(sources_in("bindings"), binding_flags)
-        objects += build.compile(sources_in("cpu") + generated, includes)
-        # No rpath: `import torch` has loaded the library before ours asks for it.
-        link_flags = ["-shared", f"-L{torch / 'lib'}", "-ltorch_cpu"]
-        if sys.platform == "darwin":
-            link_flags += ["-undefined", "dynamic_lookup"]
-        library = build.link("_C.so", objects, link_flags)
-        build.run()
-
+        if ext.name == CUDA_LIBRARY:
+            library = build_cuda_library(Build(Path(self.build_temp, "cuda")))
+        else:
+            library = build_cpu_extension(Build(Path(self.build_temp)))
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         # Replaced, not overwritten: a running process may have the old file mapped.
@@ -60,8 +75,27 @@ class BuildWithNinja(build_ext):
         draft.replace(target)
 
 
+def builds_cuda() -> bool:
+    if not cuda_options.wants_cuda():
+        return False
+    if cuda_options.find_nvcc() is None:
+        warnings.warn("found no nvcc, so sdpa is built without its CUDA kernels", stacklevel=1)
+        return False
+    return True
+
+
+extensions = [Extension("sdpa._C", sources=[], py_limited_api=True)]
+build_requirements = []
+if builds_cuda():
+    # Unless it was asked for, its failure leaves a working installation without it.
+    is_optional = cuda_options.cuda_request() is None
+    extensions.append(Extension(CUDA_LIBRARY, [], py_limited_api=True, optional=is_optional))
+    if cuda_options.find_cutlass() is None and "egg_info" in sys.argv:
+        build_requirements.append("nvidia-cutlass")  # An isolated build is asking what it needs.
+
 setup(
-    ext_modules=[Extension("sdpa._C", sources=[], py_limited_api=True)],
+    ext_modules=extensions,
+    setup_requires=build_requirements,
     cmdclass={"build_ext": BuildWithNinja},
     options={"bdist_wheel": {"py_limited_api": PYTHON_TAG}},
 )

@@ -5,6 +5,7 @@ import platform
 from pathlib import Path
 
 from gen.render import generate
+from gen.variants.cuda import Selection
 
 
 def main() -> None:
@@ -17,7 +18,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     try:
-        sources = generate(arguments.out, arguments.machine)
+        sources = generate(arguments.out, arguments.machine, Selection())
     except OSError as error:
         parser.error(f"cannot write to --out {arguments.out}: {error}")
     print(f"{len(sources)} files in {arguments.out}")

@@ -1,6 +1,7 @@
 """Writes and runs a ninja file. Unlike torch's extension builder, it has flags per file."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -21,11 +22,27 @@ CXX_FLAGS = (
     "-Wextra",
 )
 
+NVCC_FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-DNDEBUG",
+    "-ftz=true",  # Makes exp2f one instruction.
+    "-Xfatbin=-compress-all",
+    "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra",
+)
+_NVCC_BYTES = 1 << 30  # About twice the most that one of our files needs.
+
 _RULES = """\
 rule compile
   command = $compiler $flags -MD -MF $out.d -c $in -o $out
   depfile = $out.d
   deps = gcc
+  description = compile $in
+rule compile_cuda
+  command = $compiler $flags -MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  pool = nvcc
   description = compile $in
 rule link
   command = $compiler $in $flags -o $out
@@ -34,7 +51,10 @@ rule link
 
 
 class Build:
-    """An incremental build in one folder. It honours CXX, CXXFLAGS, LDFLAGS and MAX_JOBS."""
+    """An incremental build in one folder.
+
+    It honours CXX, CXXFLAGS, NVCCFLAGS, LDFLAGS and MAX_JOBS.
+    """
 
     def __init__(self, folder: Path, compiler: str | None = None) -> None:
         self.folder = folder.resolve()
@@ -44,11 +64,25 @@ class Build:
     def compile(self, sources: Iterable[Source], flags: Sequence[str] = ()) -> list[Path]:
         objects = []
         for source in sources:
-            target = self.folder / "objects" / source.path.parent.name / f"{source.path.stem}.o"
+            target = self._object_for(source)
             all_flags = [*CXX_FLAGS, *_environment_flags("CXXFLAGS"), *flags, *source.flags]
             self.add("compile", target, [source.path], all_flags)
             objects.append(target)
         return objects
+
+    def compile_cuda(
+        self, sources: Sequence[Source], nvcc: str, flags: Sequence[str]
+    ) -> list[Path]:
+        for source in sources:
+            all_flags = [*NVCC_FLAGS, *_environment_flags("NVCCFLAGS"), *flags, *source.flags]
+            self.add(
+                "compile_cuda",
+                self._object_for(source),
+                [source.path],
+                all_flags,
+                shlex.quote(nvcc),
+            )
+        return [self._object_for(source) for source in sources]
 
     def link(self, name: str, objects: Sequence[Path], flags: Sequence[str] = ()) -> Path:
         self.add("link", self.folder / name, objects, [*flags, *_environment_flags("LDFLAGS")])
@@ -74,9 +108,25 @@ class Build:
                 f"sdpa needs a C++17 compiler and did not find '{self._compiler}': "
                 "install g++ or clang++, or name one in CXX"
             )
-        write_if_changed(self.folder / "build.ninja", _RULES + "".join(self._statements))
+        pool = f"pool nvcc\n  depth = {max(1, free_memory() // _NVCC_BYTES)}\n"
+        write_if_changed(self.folder / "build.ninja", pool + _RULES + "".join(self._statements))
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
         subprocess.run([_ninja_program(), "-C", str(self.folder), *jobs], check=True)
+
+    def _object_for(self, source: Source) -> Path:
+        return self.folder / "objects" / source.path.parent.name / f"{source.path.stem}.o"
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """In bytes, within a container's limit. Zero where the system does not say."""
+    available = re.search(r"MemAvailable:\s*(\d+) kB", _read_if_present(root / "proc/meminfo"))
+    free = int(available[1]) * 1024 if available else 0
+    limit = _read_if_present(root / "sys/fs/cgroup/memory.max").strip()
+    return min(free, int(limit)) if limit.isdigit() else free
+
+
+def _read_if_present(path: Path) -> str:
+    return path.read_text() if path.exists() else ""
 
 
 def _environment_flags(name: str) -> list[str]:

@@ -1,0 +1,74 @@
+// What the host does for both passes: choose a kernel, get scratch memory, launch, check errors.
+#pragma once
+
+#include "cuda/launch.h"
+#include "cuda/rows.cuh"
+
+namespace sdpa::cuda {
+
+// Throws if `status` is an error.
+void check(cudaError_t status, const char* action);
+
+// Throws unless the kernels take such a call.
+void check_supported(const ForwardParams& params);
+
+bool needs_options(const ForwardParams& params);
+
+// A plan with the longest runs of heads, one split, and no tiles yet.
+Plan start_plan(const ForwardParams& params);
+
+class Launcher {
+ public:
+  explicit Launcher(const Device& device);
+
+  int multiprocessors() const { return multiprocessors_; }
+
+  template <class Arguments>
+  const Kernel<Arguments>& choose(const std::vector<Kernel<Arguments>>& kernels,
+                                  const ForwardParams& params) const {
+    for (const Kernel<Arguments>& kernel : kernels) {
+      if (kernel.dtype == params.query.dtype && kernel.head_dim == params.key_dim &&
+          kernel.has_options == needs_options(params) && kernel.shared_bytes <= shared_limit_) {
+        return kernel;
+      }
+    }
+    fail_for_lack_of_kernel(params);
+  }
+
+  void* scratch(int64_t bytes, bool zeroed) const;
+  TensorView float_scratch(Extent extent, bool zeroed) const;
+
+  // `tensor` itself if 16-byte loads can read it as `dtype`, or else a copy that they can.
+  TensorView loadable(const TensorView& tensor, Extent extent, Dtype dtype) const;
+  void make_inputs_loadable(ForwardParams& params) const;
+
+  template <class Arguments>
+  void launch(void (*entry)(Arguments), const Arguments& arguments, int64_t blocks,
+              int threads = kRowKernelThreads, int shared_bytes = 0) const {
+    if (blocks == 0) return;
+    if (shared_bytes > kSharedBytesWithoutOptIn) {
+      check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+            "reserve shared memory");
+    }
+    const cudaLaunchConfig_t config = configure(blocks, threads, shared_bytes);
+    check(cudaLaunchKernelEx(&config, entry, arguments), "launch a kernel");
+  }
+
+  template <class Arguments>
+  void launch(const Kernel<Arguments>& kernel, const Arguments& arguments) const {
+    const Plan& plan = arguments.plan;
+    const int64_t blocks = arguments.params.sequences * plan.runs * plan.tiles * plan.splits;
+    launch(kernel.entry, arguments, blocks, kernel.threads, kernel.shared_bytes);
+  }
+
+ private:
+  static constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
+
+  cudaLaunchConfig_t configure(int64_t blocks, int threads, int shared_bytes) const;
+  [[noreturn]] void fail_for_lack_of_kernel(const ForwardParams& params) const;
+
+  const Device& device_;
+  int multiprocessors_ = 0, shared_limit_ = 0;
+};
+
+}  // namespace sdpa::cuda

@@ -1,0 +1,83 @@
+"""Our FlashAttention-2 kernels for NVIDIA GPUs, if this installation was built with them."""
+
+import ctypes
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch._ops import OpOverload
+
+from sdpa._backends import cpu  # noqa: F401  (registers the operators that the kernels join)
+from sdpa._backends.devices import GpuFacts
+from sdpa._backends.gpu import GpuBackend
+from sdpa._problem import Problem
+
+_OLDEST = 80
+_LONGEST = 2**30 - 1024  # kLongestSequence in csrc/cuda/kernels.h
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a build of the kernels holds."""
+
+    dtypes: tuple[torch.dtype, ...]
+    head_dims: tuple[int, ...]
+    capabilities: tuple[int, ...]
+    ptx: int | None = None  # From this capability on, the driver can compile them itself.
+
+    def runs_on(self, capability: int) -> bool:
+        if self.ptx is not None and self.ptx <= capability:
+            return True
+        # Machine code serves later devices of the same major version.
+        return any([capability // 10 * 10 <= built <= capability for built in self.capabilities])
+
+
+def load_library(path: Path) -> Contents | str:
+    """Registers the kernels for CUDA tensors. Gives what they are, or else why there are none."""
+    if not path.exists():
+        return "was not built: install with nvcc on the path and SDPA_BUILD_CUDA=1"
+    try:
+        describe = ctypes.CDLL(str(path)).sdpa_cuda_contents
+    except OSError as error:
+        return f"could not be loaded: {error}"
+    describe.restype = ctypes.c_char_p
+    built = json.loads(describe())
+    dtypes = tuple(getattr(torch, name) for name in built["dtypes"])
+    return Contents(dtypes, tuple(built["head_dims"]), tuple(built["capabilities"]), built["ptx"])
+
+
+class CudaBackend(GpuBackend):
+    dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+    equal_head_dims = True
+
+    def __init__(self, name: str, forward: OpOverload, contents: Contents | str) -> None:
+        super().__init__(name, forward)
+        self.contents = contents
+        if isinstance(contents, Contents):
+            self.dtypes, self.head_dims = contents.dtypes, contents.head_dims
+
+    def why_not_on(self, gpu: GpuFacts, problem: Problem) -> str | None:
+        if gpu.capability < _OLDEST:
+            return f"needs an NVIDIA GPU of sm_80 or later, got {gpu.architecture}"
+        if isinstance(self.contents, str):
+            return self.contents
+        if not self.contents.runs_on(gpu.capability):
+            built = ", ".join([f"sm_{capability}" for capability in self.contents.capabilities])
+            return f"was built for {built}, got {gpu.architecture}: see TORCH_CUDA_ARCH_LIST"
+        if problem.mask is not None:
+            return "takes no mask tensor"
+        # Comparing a symbolic length would add a guard, which export refuses.
+        if not torch.compiler.is_compiling():
+            pages = 1 if problem.block_table is None else problem.block_table.shape[1]
+            length = max(problem.query.shape[2], problem.key.shape[2] * pages)
+            if length > _LONGEST:
+                return f"takes lengths up to {_LONGEST}, got {length}"
+        return None
+
+
+CUDA = CudaBackend(
+    "cuda",
+    torch.ops.sdpa.attention_forward.default,
+    load_library(Path(__file__).parents[1] / "_C_cuda.abi3.so"),
+)

@@ -1,0 +1,35 @@
+"""The CUDA kernels' entries in the conformance suite."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from sdpa._backends.cuda import CUDA
+from tests.compare import BF16, F16
+from tests.conformance.backend import Backend
+from tests.emulator.build import needs_emulator
+from tests.emulator.device import NAME, emulated
+from tests.imagined_gpu import A10, A100
+
+
+def _on_emulator(label, gpu, backwards):
+    return Backend(
+        label,
+        NAME,
+        dtypes=(F16, BF16),
+        max_scores=4e6,
+        setup=partial(emulated, gpu, backwards=backwards),
+        marks=(needs_emulator,),
+    )
+
+
+# Between them, the two take every tile shape and both orders of running warps.
+BACKENDS = [
+    _on_emulator("cuda-emulated-sm80", A100, backwards=False),
+    _on_emulator("cuda-emulated-sm86", A10, backwards=True),
+]
+if torch.cuda.is_available():
+    is_missing = isinstance(CUDA.contents, str)
+    built = pytest.mark.skipif(is_missing, reason=f"the CUDA backend {CUDA.contents}")
+    BACKENDS.append(Backend("cuda", NAME, "cuda", CUDA.dtypes, marks=(built,)))
