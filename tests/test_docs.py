@@ -1,15 +1,23 @@
 """The docs tell the truth: their examples run, and the feature table agrees with the dispatcher."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import sdpa
+from gen.variants.cuda import HEAD_DIMS
 from sdpa import _dispatch
+from sdpa._backends.cuda import CUDA, Contents, CudaBackend
+from sdpa._backends.gpu import GpuBackend
+from sdpa._backends.reference import REFERENCE
 from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-from tests.compare import DTYPES
+from tests.compare import BF16, F16, F32, F64, randn
+from tests.imagined_gpu import imagined_gpu
+from tests.triton.support import needs_triton
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -45,7 +53,7 @@ def feature_table():
     return {feature: dict(zip(header[1:], cells, strict=True)) for feature, *cells in rows}
 
 
-def learned(*shape, dtype=torch.float32):
+def learned(*shape, dtype=BF16):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
@@ -53,8 +61,8 @@ def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-def dense(dtype=torch.float32, kv_heads=2, value_dim=8, **options):
-    shapes = (1, 2, 3, 8), (1, kv_heads, 5, 8), (1, kv_heads, 5, value_dim)
+def dense(dtype=BF16, kv_heads=2, dim=8, value_dim=8, **options):
+    shapes = (1, 2, 3, dim), (1, kv_heads, 5, dim), (1, kv_heads, 5, value_dim)
     results = sdpa.attention(*(learned(*shape, dtype=dtype) for shape in shapes), **options)
     (results[1] if options.get("return_lse") else results).sum().backward()
     for option in options.values():
@@ -68,18 +76,21 @@ def packed(*key_shape, **options):
 
 
 def cached(**options):
-    q, k, v = torch.randn(3, 1, 1, 2, 8)
-    flash_attn_with_kvcache(q, *torch.zeros(2, 2, 4, 2, 8), k, v, cache_seqlens=2, **options)
+    (q, k, v), caches = randn(3, 1, 1, 2, 8, dtype=BF16), randn(2, 2, 4, 2, 8, dtype=BF16)
+    flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=2, **options)
 
 
 def nested():
-    parts = [torch.randn(length, 2, 8) for length in (3, 5)]
+    parts = [randn(length, 2, 8, dtype=BF16) for length in (3, 5)]
     tensor = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
     sdpa.attention(tensor, tensor, tensor)
 
 
 USES = {
-    "float32, bfloat16, float16 and float64": lambda: [dense(dtype) for dtype in DTYPES],
+    "float16 and bfloat16": lambda: [dense(F16), dense(BF16)],
+    "float32": lambda: dense(F32),
+    "float64": lambda: dense(F64),
+    "Head dims above 256": lambda: dense(dim=264),
     "Causal, either alignment": lambda: [
         dense(causal=True, align=align) for align in ("top_left", "bottom_right")
     ],
@@ -106,6 +117,19 @@ USES = {
 }
 
 
+@pytest.fixture
+def gpus_at_hand():
+    """The GPU backends judge CPU tensors, as in a full build. The reference does their sums."""
+    built = CudaBackend(CUDA.name, CUDA.forward, Contents((F16, BF16), HEAD_DIMS, (80,)))
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(_dispatch.BACKENDS, {built.name: built}))
+        stack.enter_context(mock.patch.object(GpuBackend, "run", REFERENCE.run))
+        for backend in _dispatch.BACKENDS.values():
+            if isinstance(backend, GpuBackend):
+                stack.enter_context(imagined_gpu(backend))
+        yield
+
+
 def serves(backend, use):
     try:
         with sdpa.backend(backend):
@@ -123,7 +147,8 @@ def test_the_feature_table_has_every_feature_and_the_backends_in_order():
     assert list(table["Dropout"]) == [backend.name for backend in _dispatch.PREFERENCE]
 
 
+@needs_triton
 @pytest.mark.parametrize("feature", USES)
-def test_the_feature_table_agrees_with_the_dispatcher(feature):
+def test_the_feature_table_agrees_with_the_dispatcher(feature, gpus_at_hand):
     claims = feature_table()[feature]
     assert {backend: serves(backend, USES[feature]) for backend in claims} == claims

@@ -3,8 +3,6 @@
 import threading
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import torch
 from torch._ops import OpOverload
@@ -14,12 +12,11 @@ from sdpa._backends.base import KernelBackend
 from sdpa._backends.devices import GpuFacts, Gpus
 from sdpa._backends.pytorch import TORCH, _has_window, _is_causal_flag
 from sdpa._forcing import forced_name
+from sdpa._imports import run_while_tracing
 from sdpa._problem import Problem
 
 # From Hopper on, published figures put cuDNN well ahead of FlashAttention-2.
 _CUDNN_LEADS_FROM = 90
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class GpuBackend(KernelBackend):
@@ -97,9 +94,3 @@ class GpuBackend(KernelBackend):
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def run_while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without its second-long import of Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function

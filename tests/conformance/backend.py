@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import sdpa
+from tests import inputs
 from tests.compare import DTYPES
 
 
@@ -25,6 +26,7 @@ class Backend:
     setup: Callable[[], AbstractContextManager] = nullcontext
     marks: tuple = ()
     share: float = 1.0  # Of each test's cases, those that run by default. The rest are slow.
+    excuse: str = ""  # If it declines a problem, its reason must contain this.
 
     def __repr__(self):
         return self.label
@@ -33,6 +35,10 @@ class Backend:
     def forced(self):
         with self.setup(), sdpa.backend(self.name):
             yield
+
+    def qkv(self, rows, keys, dim=16, dtype=None, **sizes):
+        """Inputs on the CPU, by default in this backend's first dtype."""
+        return inputs.qkv(rows, keys, dim, dtype or self.dtypes[0], **sizes)
 
     def place(self, tensor):
         """`tensor` on this backend's device, with its strides, offset and gaps as they were."""
@@ -43,23 +49,26 @@ class Backend:
 
     def require(self, query, key, value, **options):
         """Leave the test, or the Hypothesis example, unless this backend takes the problem."""
-        reason = self._objection(query, key, value, options)
-        if reason is None:
-            return
+        if query.dtype not in self.dtypes:
+            self._leave(f"not tested in {query.dtype}")
+        if math.prod(query.shape[:-1]) * key.size(-2) > self.max_scores:
+            self._leave("over its size budget")
+        with self.may_decline():
+            assert sdpa.explain(query, key, value, **options).backend == self.name
+
+    @contextmanager
+    def may_decline(self):
+        """Leave the test if this backend declines a call in the block."""
+        try:
+            yield
+        except RuntimeError as error:
+            reason = str(error)
+            if "cannot serve" not in reason or "self-check" in reason or self.excuse not in reason:
+                raise
+            self._leave(reason)
+
+    def _leave(self, reason):
         assert not self.complete, f"{self.label} must serve every problem, but: {reason}"
         if hypothesis.currently_in_test_context():
             hypothesis.reject()
         pytest.skip(f"{self.label}: {reason}")
-
-    def _objection(self, query, key, value, options):
-        if query.dtype not in self.dtypes:
-            return f"not tested in {query.dtype}"
-        if math.prod(query.shape[:-1]) * key.size(-2) > self.max_scores:
-            return "over its size budget"
-        try:
-            assert sdpa.explain(query, key, value, **options).backend == self.name
-        except RuntimeError as error:
-            if "cannot serve" not in str(error):
-                raise
-            return str(error)
-        return None

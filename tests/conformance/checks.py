@@ -36,7 +36,8 @@ class _RandomDraws(TorchDispatchMode):
 def next_dropout_keep(backend, shape, dropout_p):
     """The weights that the next call must keep, from the seed that it is about to draw."""
     probe = torch.zeros(1, 1, 1, 32, dtype=backend.dtypes[0], device=backend.device)
-    with torch.random.fork_rng([] if backend.device == "cpu" else [0]), _RandomDraws() as spy:
+    gpus = [] if backend.device == "cpu" else [0]
+    with torch.random.fork_rng(gpus), sdpa.backend("reference"), _RandomDraws() as spy:
         sdpa.attention(probe, probe, probe, dropout_p=0.5)
     (seed,) = spy.draws
     return oracle.dropout_keep(seed, shape, dropout_p)

@@ -7,7 +7,7 @@ import sdpa
 from tests import oracle
 from tests.compare import BF16, F32, F64, assert_close, leaf, randn
 from tests.conformance.checks import QKV, as_pytorch_call, check, check_drop_in
-from tests.inputs import LAYOUTS, qkv
+from tests.inputs import LAYOUTS
 
 VARIANTS = {
     "plain": {},
@@ -22,9 +22,14 @@ VARIANTS["all"] = {name: value for options in VARIANTS.values() for name, value 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("rows", [2, 9])
-def test_gradcheck(backend, variant, rows):
+@pytest.mark.parametrize("dtype", [F64])
+def test_gradcheck(backend, variant, rows, dtype):
     options = {name: backend.place(value) for name, value in VARIANTS[variant].items()}
-    inputs = *qkv(rows, 5, 2, F64, kv_heads=1), randn(rows, 5, dtype=F64), randn(2, dtype=F64)
+    inputs = (
+        *backend.qkv(rows, 5, 2, dtype, kv_heads=1),
+        randn(rows, 5, dtype=F64),
+        randn(2, dtype=F64),
+    )
     inputs = [leaf(backend.place(t)) for t in inputs]
     backend.require(*inputs[:3], mask=inputs[3], sinks=inputs[4], **options)
     generator = torch.default_generator if backend.device == "cpu" else torch.cuda
@@ -38,16 +43,18 @@ def test_gradcheck(backend, variant, rows):
 
 @pytest.mark.parametrize("name", [*QKV, "mask", "sinks"])
 def test_gradient_of_one_argument_alone(backend, name):
-    check(backend, *qkv(40, 50), mask=randn(40, 50), sinks=randn(2), wrt=(name,))
+    check(backend, *backend.qkv(40, 50), mask=randn(40, 50), sinks=randn(2), wrt=(name,))
 
 
 def test_gradient_through_the_lse_alone(backend):
-    query, key, value = qkv(40, 50, dtype=backend.dtypes[0])
+    query, key, value = backend.qkv(40, 50)
 
     def grad_query(attention, query, *rest):
         return torch.autograd.grad(attention(query, *rest, return_lse=True)[1].sum(), query)[0]
 
-    got = grad_query(sdpa.attention, *(leaf(backend.place(t)) for t in (query, key, value)))
+    ours = [leaf(backend.place(t)) for t in (query, key, value)]
+    backend.require(*ours, return_lse=True)
+    got = grad_query(sdpa.attention, *ours)
     assert_close(got, grad_query(oracle.attention, leaf(query, F64), key, value))
 
 
@@ -57,7 +64,7 @@ def test_gradient_penalty(backend):
         first = torch.autograd.grad(loss, inputs, create_graph=True)
         return torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
 
-    inputs = qkv(12, 17, 8, kv_heads=1)
+    inputs = backend.qkv(12, 17, 8, F32, kv_heads=1)
     ours = [leaf(backend.place(t)) for t in inputs]
     backend.require(*ours, causal=True, softcap=3.0)
     wants = second_gradients(oracle.attention, [leaf(t, F64) for t in inputs])
@@ -66,7 +73,7 @@ def test_gradient_penalty(backend):
 
 
 def test_autocast_takes_a_float32_mask(backend):
-    *inputs, mask = map(backend.place, (*qkv(20, 30, dtype=F32), randn(20, 30)))
+    *inputs, mask = map(backend.place, (*backend.qkv(20, 30, dtype=F32), randn(20, 30)))
     backend.require(*(t.to(BF16) for t in inputs), mask=mask)
     with torch.autocast(backend.device, dtype=BF16):
         out = sdpa.scaled_dot_product_attention(*inputs, mask)
@@ -86,13 +93,13 @@ def test_tracing_predicts_the_real_strides(backend):
         return out
 
     torch.compiler.reset()
-    query, key, value = qkv(21, 21, dtype=backend.dtypes[0], batch=2, heads=3)
+    query, key, value = backend.qkv(21, 21, batch=2, heads=3)
     query, value = LAYOUTS["length_before_heads"](query), LAYOUTS["length_first"](value)
     check(backend, query, key, value, causal=True, align="top_left", call=compiled)
 
 
 def test_inputs_are_left_as_they_were(backend):
-    inputs = *qkv(40, 50), randn(40, 50)
+    inputs = *backend.qkv(40, 50), randn(40, 50)
     copies = [t.clone() for t in inputs]
     check_drop_in(backend, *inputs, dropout_p=0.2, wrt=(*QKV, "mask"))
     assert all(map(torch.equal, inputs, copies))

@@ -1,38 +1,46 @@
 """Random shapes, strides, masks, dtypes and options against the oracle."""
 
 import itertools
+import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.compare import randn
 from tests.conformance.checks import QKV, check, check_drop_in
 from tests.conformance.problems import problems
-from tests.inputs import qkv
 
 
-@given(st.data())
-def test_pytorch_signature(backend, data):
-    check_drop_in(backend, **data.draw(problems(backend, drop_in=True)).arguments())
+def check_random(backend, checker, **limits):
+    @settings(max_examples=math.ceil(backend.share * settings.default.max_examples))
+    @given(problems(backend, **limits))
+    def check_one(problem):
+        checker(backend, **problem.arguments())
+
+    check_one()
 
 
-@given(st.data())
-def test_attention(backend, data):
-    check(backend, **data.draw(problems(backend)).arguments())
+def test_pytorch_signature(backend):
+    check_random(backend, check_drop_in, drop_in=True)
 
 
-@given(st.data())
-def test_decode(backend, data):
-    rows, keys = st.integers(1, 8), st.integers(1, 6 * backend.max_length)
-    check(backend, **data.draw(problems(backend, rows=rows, keys=keys)).arguments())
+def test_attention(backend):
+    check_random(backend, check)
+
+
+def test_decode(backend):
+    check_random(
+        backend, check, rows=st.integers(1, 8), keys=st.integers(1, 6 * backend.max_length)
+    )
 
 
 @pytest.mark.parametrize("rows", [2, 35])
 @pytest.mark.parametrize("with_mask", [False, True])
-def test_every_combination_of_options(backend, rows, with_mask):
-    inputs = qkv(rows, 70, 8, backend.dtypes[0], kv_heads=1)
+@pytest.mark.parametrize("part", range(8))
+def test_every_combination_of_options(backend, rows, with_mask, part):
+    inputs = backend.qkv(rows, 70, 8, kv_heads=1)
     mask = {"mask": randn(rows, 70)} if with_mask else {}
     options = {
         "causal": True,
@@ -43,7 +51,7 @@ def test_every_combination_of_options(backend, rows, with_mask):
         "dropout_p": 0.25,
         "return_lse": True,
     }
-    for switches in itertools.product((False, True), repeat=len(options)):
+    for switches in list(itertools.product((False, True), repeat=len(options)))[part::8]:
         chosen = dict(itertools.compress(options.items(), switches)) | mask
         wrt = [*QKV, *(name for name in ("mask", "sinks") if name in chosen)]
         check(backend, *inputs, wrt=wrt, **chosen)

@@ -6,20 +6,21 @@ import torch
 import sdpa
 from tests.compare import BF16, DTYPES, F16, F32, randn
 from tests.conformance.checks import QKV, check, check_drop_in
-from tests.inputs import LAYOUTS, qkv
+from tests.inputs import LAYOUTS
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 31, 32, 33, 64, 65, 97, 129])
-def test_lengths_around_tile_edges(backend, rows):
-    for keys in (1, 15, 17, 64, 65, 127, 128, 129, 257):
-        inputs = qkv(rows, keys, heads=1)
+@pytest.mark.parametrize("lengths", [(1, 64, 129), (15, 65, 128), (17, 127, 257)], ids=str)
+def test_lengths_around_tile_edges(backend, rows, lengths):
+    for keys in lengths:
+        inputs = backend.qkv(rows, keys, heads=1)
         check(backend, *inputs)
         check(backend, *inputs, causal=True)
 
 
 @pytest.mark.parametrize(("rows", "keys"), [(1, 50), (50, 1), (6, 520), (520, 6), (140, 71)])
 def test_is_causal_starts_at_the_top_left(backend, rows, keys):
-    query, key, value = qkv(rows, keys, 11, value_dim=6)
+    query, key, value = backend.qkv(rows, keys, 11, value_dim=6)
     got = check_drop_in(backend, query, key, value, causal=True)
     torch.testing.assert_close(got.out[:, :, 0], value[:, :, 0])
 
@@ -30,26 +31,28 @@ def test_is_causal_starts_at_the_top_left(backend, rows, keys):
 )
 def test_windows(backend, align, window):
     for rows, keys in ((3, 300), (200, 130), (130, 200)):
-        check(backend, *qkv(rows, keys, heads=1), window=window, align=align, return_lse=True)
+        check(
+            backend, *backend.qkv(rows, keys, heads=1), window=window, align=align, return_lse=True
+        )
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("dim", [1, 3, 8, 17, 40, 64, 72, 96, 127, 128, 192, 256, 300])
 def test_head_dims(backend, dtype, dim):
     for rows in (2, 37):
-        check_drop_in(backend, *qkv(rows, 70, dim, dtype))
+        check_drop_in(backend, *backend.qkv(rows, 70, dim, dtype))
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (7, 130), (65, 1), (0, 5), (5, 0)])
 @pytest.mark.parametrize("rows", [2, 37])
 def test_value_dim_of_its_own(backend, dim, value_dim, rows):
-    check(backend, *qkv(rows, 70, dim, value_dim=value_dim), return_lse=True)
+    check(backend, *backend.qkv(rows, 70, dim, value_dim=value_dim), return_lse=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "group"), [(1, 1), (1, 3), (1, 8), (1, 20), (2, 4), (8, 3)])
 def test_decode_over_a_long_key_range(backend, dtype, rows, group):
-    inputs = qkv(rows, 2100, 24, dtype, heads=group, kv_heads=1)
+    inputs = backend.qkv(rows, 2100, 24, dtype, heads=group, kv_heads=1)
     options = {"alibi_slopes": torch.rand(group) / 100, "sinks": randn(group)}
     check(backend, *inputs, causal=True, return_lse=True, wrt=(), **options)
 
@@ -57,24 +60,28 @@ def test_decode_over_a_long_key_range(backend, dtype, rows, group):
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "contiguous"])
 @pytest.mark.parametrize("rows", [3, 35])
-def test_each_argument_in_each_layout(backend, dtype, layout, rows):
-    arguments = dict(zip(QKV, qkv(rows, 41, 20, dtype, batch=2, heads=3), strict=True))
-    arguments["mask"] = randn(2, 3, rows, 41, dtype=dtype)
+@pytest.mark.parametrize("with_mask", [False, True])
+def test_each_argument_in_each_layout(backend, dtype, layout, rows, with_mask):
+    arguments = dict(zip(QKV, backend.qkv(rows, 41, 20, dtype, batch=2, heads=3), strict=True))
+    if with_mask:
+        arguments["mask"] = randn(2, 3, rows, 41, dtype=dtype)
+    wrt = list(arguments)
     arguments["grad_out"] = randn(2, 3, rows, 20, dtype=dtype)
     for name, tensor in arguments.items():
-        check_drop_in(backend, **arguments | {name: LAYOUTS[layout](tensor)}, wrt=(*QKV, "mask"))
+        check_drop_in(backend, **arguments | {name: LAYOUTS[layout](tensor)}, wrt=wrt)
 
 
 @pytest.mark.parametrize("axis", range(4))
 def test_each_argument_with_a_zero_stride(backend, axis):
-    arguments = dict(zip(QKV, qkv(35, 41, batch=2), strict=True), grad_out=randn(2, 2, 35, 16))
+    arguments = dict(zip(QKV, backend.qkv(35, 41, batch=2), strict=True))
+    arguments["grad_out"] = torch.randn_like(arguments["query"])
     for name, tensor in arguments.items():
         check_drop_in(backend, **arguments | {name: tensor.narrow(axis, 0, 1).expand_as(tensor)})
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "length_before_heads", "length_first"])
 def test_output_follows_the_memory_order_of_the_query(backend, layout):
-    query, key, value = qkv(12, 20, 32, backend.dtypes[0], batch=2, heads=3)
+    query, key, value = backend.qkv(12, 20, 32, batch=2, heads=3)
     query = LAYOUTS[layout](query)
     assert check_drop_in(backend, query, key, value).out.stride() == query.stride()
 
@@ -96,7 +103,8 @@ def test_output_follows_the_memory_order_of_the_query(backend, layout):
     ids=str,
 )
 def test_leading_dimensions_broadcast(backend, leading):
-    inputs = [randn(*lead, n, 8) for lead, n in zip(leading, (10, 14, 14), strict=True)]
+    shapes = zip(leading, (10, 14, 14), strict=True)
+    inputs = [randn(*lead, length, 8, dtype=backend.dtypes[0]) for lead, length in shapes]
     check_drop_in(backend, *inputs)
     check_drop_in(backend, *inputs, randn(10, 14), wrt=(*QKV, "mask"))
 
@@ -107,16 +115,16 @@ def test_leading_dimensions_broadcast(backend, leading):
 )
 def test_empty_inputs(backend, dtype, sizes):
     batch, heads, rows, keys = sizes
-    inputs = qkv(rows, keys, 9, dtype, batch=batch, heads=heads)
+    inputs = backend.qkv(rows, keys, 9, dtype, batch=batch, heads=heads)
     check_drop_in(backend, *inputs)
-    check_drop_in(backend, *inputs, randn(rows, keys), causal=True, wrt=(*QKV, "mask"))
     check(backend, *inputs, sinks=randn(heads), return_lse=True, wrt=(*QKV, "sinks"))
+    check_drop_in(backend, *inputs, randn(rows, keys), causal=True, wrt=(*QKV, "mask"))
 
 
 @pytest.mark.parametrize(("key_heads", "value_heads"), [(4, 4), (1, 1), (2, 3), (12, 2), (4, 12)])
 @pytest.mark.parametrize("rows", [1, 37])
 def test_key_and_value_head_counts(backend, key_heads, value_heads, rows):
-    query, key, value = qkv(rows, 45, batch=2, heads=12)
+    query, key, value = backend.qkv(rows, 45, batch=2, heads=12)
     # Slices, so that a wrong head index finds other numbers instead of leaving the buffer.
     key, value = key[:, :key_heads], value[:, :value_heads]
     check_drop_in(backend, query, key, value, causal=True)
@@ -125,6 +133,6 @@ def test_key_and_value_head_counts(backend, key_heads, value_heads, rows):
 
 @pytest.mark.parametrize(("keys", "values"), [(10, 13), (13, 10)])
 def test_key_and_value_lengths_must_match(backend, keys, values):
-    query, key, value = map(backend.place, qkv(4, 20, dtype=backend.dtypes[0]))
+    query, key, value = map(backend.place, backend.qkv(4, 20))
     with pytest.raises(RuntimeError, match="value"):
         sdpa.scaled_dot_product_attention(query, key[:, :, :keys], value[:, :, :values])

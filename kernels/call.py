@@ -1,0 +1,86 @@
+"""What a kernel is told about one call. docs/ops.md gives the meaning of each field.
+
+Triton compiles a kernel for the *structure* of these tuples, so an option that is None, or a
+`tl.constexpr`, is settled at compile time and costs nothing where it is off.
+
+A tuple holds either tuples or single values. One with both must end in a `tl.constexpr`, as `Call`
+does: otherwise Triton 3.6 forgets the constants of the inner tuples.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+
+class View(NamedTuple):
+    """A (batch, head, row, column) tensor. Strides count elements, and are 0 to broadcast."""
+
+    data: tl.tensor
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    column_stride: int
+    width: tl.constexpr  # Of a tensor that is read in whole rows: the number of columns,
+    tile_width: tl.constexpr  # and the power of two that holds them.
+
+
+class Window(NamedTuple):
+    """Row `i` sees the keys from `i + lowest` to `i + highest`. None is unbounded."""
+
+    lowest: int | None
+    highest: int | None
+    diagonal: float  # For ALiBi. The two above include it.
+    bottom_right: tl.constexpr  # Whether `i` counts from its sequence's `keys - rows`.
+
+
+class Dropout(NamedTuple):
+    seed: tl.tensor
+    threshold: int  # A weight is kept when its 16 random bits are at least this.
+    keep_scale: float
+    # Where Philox's counter starts, word by word.
+    first_block: int
+    row_offset: int
+    head_offset: int
+    batch_offset: int
+    first_lane: tl.constexpr  # Which of its block's eight numbers belongs to key 0.
+
+
+class Pages(NamedTuple):
+    table: tl.tensor  # contiguous (sequences, per_sequence)
+    per_sequence: int
+    size: tl.constexpr
+
+
+class Call(NamedTuple):
+    query: View
+    key: View
+    value: View
+    heads: int
+    heads_per_key: int
+    heads_per_value: int
+    rows: int
+    keys: int
+    places: tl.tensor | None  # What `locate_sequences` wrote. None if each entry is a sequence.
+    pages: Pages | None
+    scale: float
+    softcap: float | None
+    alibi_slopes: View | None  # (sequence, head)
+    mask: View | None  # Bytes if boolean.
+    window: Window
+    sinks: View | None  # (any, head)
+    dropout: Dropout | None
+    precision: tl.constexpr  # How `tl.dot` multiplies float32.
+
+
+class Results(NamedTuple):
+    out: View
+    row_max: View
+    row_sum: View
+
+
+class Gradients(NamedTuple):
+    out: View
+    query: View
+    key: View
+    value: View
+    delta: View  # Each row's `grad_out . out - grad_lse`: the term that softmax subtracts.

@@ -1,0 +1,67 @@
+"""The forward pass for a few rows and many keys, where memory bandwidth is all that counts.
+
+The query heads that share keys and values become rows of one tile, so those are read once. If that
+leaves multiprocessors idle, the keys are split among programs and `combine` merges their parts.
+"""
+
+import triton
+import triton.language as tl
+
+from sdpa._kernels.call import Call, Results
+from sdpa._kernels.forward import attend, finish, origin, store_rows
+from sdpa._kernels.scores import HIDDEN
+from sdpa._kernels.sequences import find_sequence
+from sdpa._kernels.tiles import address, load_tile, program_place
+from sdpa._kernels.window import share_of, walk_keys
+
+
+@triton.jit(do_not_specialize=["tiles", "splits"])
+def decode(
+    call: Call,
+    results: Results,
+    splits: int,
+    tiles: int,
+    GROUP: tl.constexpr,
+    IS_SPLIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """If split, `results` has a batch entry for each split of each of the query's."""
+    piece, group, number = program_place(tiles * splits, call.heads // GROUP)
+    first, split = piece % tiles * ROWS, piece // tiles
+    sequence = find_sequence(call, number)
+    if first // GROUP >= sequence.rows:
+        return
+    folded = first + tl.arange(0, ROWS)
+    heads, rows = group * GROUP + folded % GROUP, folded // GROUP
+    walk = walk_keys(call, sequence, first // GROUP, tl.cdiv(first + ROWS, GROUP), KEYS)
+    walk = share_of(walk, split, splits)
+    weighted, row_max, row_sum = attend(call, sequence, group * GROUP, heads, rows, walk, KEYS)
+    if IS_SPLIT:
+        part = sequence.query_batch * splits + split
+        store_rows(results, sequence, part, heads, rows, weighted, row_max, row_sum)
+    else:
+        finish(call, results, sequence, heads, rows, weighted, row_max, row_sum)
+
+
+@triton.jit(do_not_specialize=["max_rows", "splits"])
+def combine(
+    call: Call, parts: Results, results: Results, splits: int, max_rows: int, SPLITS: tl.constexpr
+) -> None:
+    """One program for each row of each head."""
+    row, head, number = program_place(max_rows, call.heads)
+    sequence = find_sequence(call, number)
+    if row >= sequence.rows:
+        return
+    split = tl.arange(0, SPLITS)
+    part, present = sequence.query_batch * splits + split, split < splits
+    place = sequence.first_row + row
+    part_max = tl.load(address(parts.row_max, part, head, place), present, other=HIDDEN)
+    part_sum = tl.load(address(parts.row_sum, part, head, place), present, other=0.0)
+    part_weighted = load_tile(parts.out, part, head, place, present)
+
+    row_max = tl.max(part_max, 0, keep_dims=True)
+    rescale = tl.exp(part_max - origin(row_max))
+    row_sum = tl.sum(part_sum * rescale, 0, keep_dims=True)
+    weighted = tl.sum(part_weighted * rescale[:, None], 0, keep_dims=True)
+    finish(call, results, sequence, head[None], row[None], weighted, row_max, row_sum)

@@ -1,0 +1,134 @@
+"""Turns a checked `Problem` into the tuples that the kernels read."""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from sdpa._backends.devices import GpuFacts
+from sdpa._kernels.call import Call, Dropout, Pages, View, Window
+from sdpa._kernels.dropout import KEYS_PER_BLOCK
+from sdpa._kernels.sequences import Tables
+from sdpa._problem import UNBOUNDED, Problem
+
+SMALLEST_TILE = 16  # that `tl.dot` takes
+# Lengths are at most half of this, so a window clamped to it hides the same keys within int32.
+_FARTHEST = 2**30
+_ONE = tl.constexpr(1)
+
+
+def power_of_two_above(size: int) -> int:
+    return max(SMALLEST_TILE, 1 << (size - 1).bit_length())
+
+
+def matrices(tensor: Tensor) -> View:
+    """Of a 4-D tensor that is read or written in whole rows."""
+    width = tensor.shape[3]
+    return View(
+        tensor, *tensor.stride(), tl.constexpr(width), tl.constexpr(power_of_two_above(width))
+    )
+
+
+def elements(tensor: Tensor) -> View:
+    """Of a tensor of up to four dimensions. Those that it lacks come last, and broadcast."""
+    return View(tensor, *(*tensor.stride(), 0, 0, 0)[:4], _ONE, _ONE)
+
+
+def over_scores(tensor: Tensor, problem: Problem) -> View:
+    """Of a mask or its gradient."""
+    if tensor.dtype == torch.bool:
+        tensor = tensor.view(torch.uint8)
+    return elements(tensor.expand(*problem.query.shape[:3], problem.key.shape[2]))
+
+
+def describe(problem: Problem, places: Tensor | None, gpu: GpuFacts) -> Call:
+    query, key, value = problem.query, problem.key, problem.value
+    heads = query.shape[1]
+    # Three TF32 products on NVIDIA's tensor cores come within rounding of one in float32.
+    splits_float32 = query.dtype == torch.float32 and gpu.capability > 0
+    return Call(
+        query=matrices(query),
+        key=matrices(key),
+        value=matrices(value),
+        heads=heads,
+        heads_per_key=heads // key.shape[1],
+        heads_per_value=heads // value.shape[1],
+        rows=query.shape[2],
+        keys=key.shape[2],
+        places=places,
+        pages=describe_pages(problem),
+        scale=problem.scale,
+        softcap=problem.softcap or None,
+        alibi_slopes=None if problem.alibi_slopes is None else _per_head(problem.alibi_slopes),
+        mask=None if problem.mask is None else over_scores(problem.mask, problem),
+        window=_window(problem),
+        sinks=None if problem.sinks is None else _per_head(problem.sinks[None]),
+        dropout=_dropout(problem),
+        precision=tl.constexpr("tf32x3" if splits_float32 else "ieee"),
+    )
+
+
+def describe_tables(problem: Problem) -> Tables:
+    given = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.key_starts, problem.key_ends
+    return Tables(
+        *[None if table is None else table.contiguous() for table in (*given, problem.cache_index)],
+        total_rows=problem.query.shape[2],
+        max_rows=most_rows(problem),
+        total_slots=total_slots(problem),
+        max_keys=most_keys(problem),
+        key_batches=problem.key.shape[0],
+    )
+
+
+def most_rows(problem: Problem) -> int:
+    rows = problem.query.shape[2]
+    return rows if problem.cu_seqlens_q is None else min(problem.max_rows or rows, rows)
+
+
+def most_keys(problem: Problem) -> int:
+    slots = total_slots(problem)
+    return slots if problem.cu_seqlens_k is None else min(problem.max_keys or slots, slots)
+
+
+def total_slots(problem: Problem) -> int:
+    table = problem.block_table
+    return problem.key.shape[2] * (1 if table is None else table.shape[1])
+
+
+def describe_pages(problem: Problem) -> Pages | None:
+    table = problem.block_table
+    if table is None:
+        return None
+    return Pages(table.contiguous(), table.shape[1], tl.constexpr(problem.key.shape[2] or 1))
+
+
+def _window(problem: Problem) -> Window:
+    lowest, highest = (
+        None
+        if side == UNBOUNDED
+        else max(-_FARTHEST, min(problem.diagonal + sign * side, _FARTHEST))
+        for sign, side in ((-1, problem.window_left), (1, problem.window_right))
+    )
+    return Window(lowest, highest, float(problem.diagonal), tl.constexpr(problem.bottom_right))
+
+
+def _per_head(tensor: Tensor) -> View:
+    """Of a (sequences or 1, heads) tensor."""
+    view = elements(tensor)
+    return view if len(tensor) > 1 else view._replace(batch_stride=0)
+
+
+def _dropout(problem: Problem) -> Dropout | None:
+    p = problem.dropout_p
+    if not p:
+        return None
+    first_block, first_lane = divmod(problem.key_offset, KEYS_PER_BLOCK.value)
+    offsets = first_block, problem.row_offset, problem.head_offset, problem.batch_offset
+    return Dropout(
+        problem.seed,
+        math.floor(p * 65536 + 0.5),
+        1 / (1 - p) if p < 1 else 0.0,
+        *[(offset + 2**31) % 2**32 - 2**31 for offset in offsets],  # The same word, as an int32.
+        tl.constexpr(first_lane),
+    )

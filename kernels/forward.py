@@ -1,0 +1,130 @@
+"""FlashAttention-2's forward pass: one program for each tile of query rows."""
+
+import triton
+import triton.language as tl
+
+from sdpa._kernels.call import Call, Results
+from sdpa._kernels.dropout import kept_weights
+from sdpa._kernels.scores import HIDDEN, bias_and_hide, scale_and_cap
+from sdpa._kernels.sequences import Sequence, find_sequence, key_slots
+from sdpa._kernels.tiles import address, load_tile, program_place, store_tile
+from sdpa._kernels.window import Walk, count_tiles, tile_at, walk_keys
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def prefill(
+    call: Call, results: Results, tiles: int, ROWS: tl.constexpr, KEYS: tl.constexpr
+) -> None:
+    tile, head, number = program_place(tiles, call.heads)
+    sequence = find_sequence(call, number)
+    first_row = (tiles - 1 - tile) * ROWS  # Causal rows get longer, so the last go first.
+    if first_row >= sequence.rows:
+        return
+    rows = first_row + tl.arange(0, ROWS)
+    heads = tl.broadcast_to(head, (ROWS,))
+    walk = walk_keys(call, sequence, first_row, first_row + ROWS, KEYS)
+    weighted, row_max, row_sum = attend(call, sequence, head, heads, rows, walk, KEYS)
+    finish(call, results, sequence, heads, rows, weighted, row_max, row_sum)
+
+
+@triton.jit
+def attend(
+    call: Call,
+    sequence: Sequence,
+    head: tl.tensor,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    walk: Walk,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Online softmax of the queries at (`heads`, `rows`), which share `head`'s keys and values."""
+    query_tile = load_tile(
+        call.query, sequence.query_batch, heads, sequence.first_row + rows, rows < sequence.rows
+    )
+    row_max = tl.full(rows.shape, HIDDEN, tl.float32)
+    row_sum = tl.zeros(rows.shape, tl.float32)
+    weighted = tl.zeros((rows.shape[0], call.value.tile_width), tl.float32)
+    heads, rows = heads[:, None], rows[:, None]
+
+    for on_edge in tl.static_range(2):
+        for step in range(count_tiles(walk, on_edge)):
+            first_key = tile_at(walk, step, on_edge) * KEYS
+            keys = first_key + tl.arange(0, KEYS)
+            key_tile, value_tile = load_keys(call, sequence, head, keys, on_edge)
+
+            products = tl.dot(query_tile, key_tile.T, input_precision=call.precision)
+            scores = scale_and_cap(call, products)
+            scores = bias_and_hide(call, sequence, scores, heads, rows, keys[None, :], on_edge)
+
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            rescale = tl.exp(row_max - origin(new_max))
+            weights = tl.exp(scores - origin(new_max)[:, None])
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+
+            if call.dropout is not None:
+                kept = kept_weights(call.dropout, sequence, heads, rows, first_key, KEYS)
+                weights = tl.where(kept, weights, 0.0)
+            weighted = tl.dot(
+                weights.to(value_tile.dtype),
+                value_tile,
+                weighted * rescale[:, None],
+                input_precision=call.precision,
+            )
+    return weighted, row_max, row_sum
+
+
+@triton.jit
+def load_keys(
+    call: Call, sequence: Sequence, head: tl.tensor, keys: tl.tensor, ON_EDGE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The key and value tiles of a query head. Slots past the sequence's end are never read."""
+    present = keys < sequence.keys if ON_EDGE else tl.full(keys.shape, True, tl.int1)
+    batch, slots = key_slots(call, sequence, keys, present)
+    key_tile = load_tile(call.key, batch, head // call.heads_per_key, slots, present)
+    return key_tile, load_tile(call.value, batch, head // call.heads_per_value, slots, present)
+
+
+@triton.jit
+def origin(row_max: tl.tensor) -> tl.tensor:
+    """What to subtract before `exp`: the maximum, unless the row has seen nothing yet."""
+    return tl.where(row_max == HIDDEN, 0.0, row_max)
+
+
+@triton.jit
+def finish(
+    call: Call,
+    results: Results,
+    sequence: Sequence,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    weighted: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+) -> None:
+    """Adds the sinks, normalises and stores."""
+    factor = 1.0 if call.dropout is None else call.dropout.keep_scale
+    if call.sinks is not None:
+        sinks = tl.load(address(call.sinks, 0, heads, 0))
+        new_max = tl.maximum(row_max, sinks)
+        rescale = tl.exp(row_max - origin(new_max))
+        row_max, row_sum = new_max, row_sum * rescale + tl.exp(sinks - origin(new_max))
+        factor *= rescale
+    out = weighted * tl.where(row_sum == 0, 0.0, factor / row_sum)[:, None]
+    store_rows(results, sequence, sequence.query_batch, heads, rows, out, row_max, row_sum)
+
+
+@triton.jit
+def store_rows(
+    results: Results,
+    sequence: Sequence,
+    batch: tl.tensor,
+    heads: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+) -> None:
+    present, rows = rows < sequence.rows, sequence.first_row + rows
+    store_tile(results.out, batch, heads, rows, present, out)
+    tl.store(address(results.row_max, batch, heads, rows), row_max, present)
+    tl.store(address(results.row_sum, batch, heads, rows), row_sum, present)

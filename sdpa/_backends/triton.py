@@ -1,0 +1,109 @@
+"""Our Triton kernels: the GPU path that needs no nvcc. Triton is imported on first use."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from sdpa import _C  # noqa: F401  (defines the schemas that these operators copy)
+from sdpa._backends.devices import GpuFacts
+from sdpa._backends.gpu import GpuBackend
+from sdpa._backends.op_checks import check_backward, check_forward
+from sdpa._imports import run_while_tracing
+from sdpa._ops import register_op_pair
+from sdpa._problem import Problem
+
+_OLDEST_TRITON = (3, 6)
+_LARGEST_HEAD_DIM = 256
+_LONGEST = 2**29  # The kernels count rows and keys in int32, and add a window to them.
+
+
+class TritonBackend(GpuBackend):
+    dtypes = (torch.float16, torch.bfloat16, torch.float32)
+
+    def why_not_on(self, gpu: GpuFacts, problem: Problem) -> str | None:
+        if 0 < gpu.capability < 80:
+            return f"needs sm_80 or later, got {gpu.architecture}"
+        dim = max(problem.key.shape[3], problem.value.shape[3])
+        if dim > _LARGEST_HEAD_DIM:
+            return f"takes head dims up to {_LARGEST_HEAD_DIM}, got {dim}"
+        pages = 1 if problem.block_table is None else problem.block_table.shape[1]
+        for length in (problem.query.shape[2], problem.key.shape[2] * pages):
+            # Comparing a symbolic length would add a guard, which export refuses.
+            if not torch.compiler.is_compiling() and length > _LONGEST:
+                return f"takes lengths up to {_LONGEST}, got {length}"
+        return why_no_triton()
+
+
+@run_while_tracing
+def why_no_triton() -> str | None:
+    return _try_import()
+
+
+@cache
+def _try_import() -> str | None:
+    needs = f"needs Triton {'.'.join(map(str, _OLDEST_TRITON))} or later"
+    try:
+        import triton
+
+        version = triton.__version__
+    except (ImportError, AttributeError) as error:  # Any folder named triton can be imported.
+        return f"{needs}: {error}"
+    is_recent = tuple(map(int, version.split(".")[:2])) >= _OLDEST_TRITON
+    return None if is_recent else f"{needs}, got {version}"
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    problem = Problem(*arguments)
+    check_forward(problem)
+    gpu = _gpu_for(problem)
+    from sdpa._kernels import launch
+
+    with torch.cuda.device_of(problem.query):
+        return launch.forward(problem, gpu)
+
+
+def _backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    row_max: Tensor,
+    row_sum: Tensor,
+    needs_mask_grad: bool,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:
+    problem, saved = Problem(*arguments), (out, row_max, row_sum)
+    check_backward(grad_out, grad_lse, saved, needs_mask_grad, problem)
+    gpu = _gpu_for(problem)
+    from sdpa._kernels import launch
+
+    with torch.cuda.device_of(problem.query):
+        return launch.backward(grad_out, grad_lse, saved, needs_mask_grad, problem, gpu)
+
+
+def _gpu_for(problem: Problem) -> GpuFacts:
+    device, dtype = problem.query.device, problem.query.dtype
+    gpu = TRITON.gpus.facts(device) if device.type == TRITON.gpus.device_type else None
+    if gpu is None:
+        raise RuntimeError(f"query must be on a GPU for the Triton operators, got {device}")
+    if dtype not in TRITON.dtypes:
+        raise RuntimeError(f"query must be float16, bfloat16 or float32 for Triton, got {dtype}")
+    reason = TRITON.why_not_on(gpu, problem)
+    if reason is not None:
+        raise RuntimeError(f"the Triton backend {reason}")
+    return gpu
+
+
+def _define_like(model: OpOverload, kernel: Any) -> OpOverload:
+    name = _library.define(str(model._schema).replace("sdpa::", "triton_", 1))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    return getattr(torch.ops.sdpa, name).default
+
+
+_library = torch.library.Library("sdpa", "FRAGMENT")
+FORWARD = _define_like(torch.ops.sdpa.attention_forward.default, _forward)
+BACKWARD = _define_like(torch.ops.sdpa.attention_backward.default, _backward)
+register_op_pair(FORWARD, BACKWARD)
+TRITON = TritonBackend("triton", FORWARD)
