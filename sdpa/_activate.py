@@ -13,12 +13,14 @@ from sdpa._backends.pytorch import TORCH, why_torch_keeps_calls
 from sdpa._compile_key import key_compiled_code_on_routing, routing
 from sdpa._composite import normalise
 from sdpa._dispatch import choose, kind_of_call, run_on
+from sdpa._imports import never_compiled
 from sdpa._plain import attend_if_plain
 
 _TORCH_SDPA = torch.ops.aten.scaled_dot_product_attention.default
 # PyTorch's operator decomposes above autograd. On these keys we see its own arguments instead,
 # with a boolean mask still boolean.
 _DISPATCH_KEYS = ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA")
+_DECOMPOSITION = torch._C.DispatchKey.CompositeImplicitAutograd
 # Our name for `torch.nn.attention.activate_flash_attention_impl`.
 _IMPL_NAME = "sdpa"
 
@@ -89,9 +91,15 @@ def _remove_overrides() -> None:
 
 def _tell_tracers(is_active: bool) -> None:
     routing.is_active = is_active
+    # In inference mode, a dispatch mode such as `FlopCounterMode` decomposes before those keys.
+    if is_active:
+        _TORCH_SDPA.py_kernels.setdefault(_DECOMPOSITION, _routed_sdpa)
+    elif _TORCH_SDPA.py_kernels.get(_DECOMPOSITION) is _routed_sdpa:
+        del _TORCH_SDPA.py_kernels[_DECOMPOSITION]
     _TORCH_SDPA._dispatch_cache.clear()  # Tracers dispatch in Python, and remember the kernel.
 
 
+@never_compiled
 def _routed_sdpa(
     query: Tensor,
     key: Tensor,
@@ -114,11 +122,14 @@ def _routed_sdpa(
         chosen = choose(problem)
         if chosen is not TORCH:  # Its `run` would come back here.
             return run_on(chosen, problem, lead)[0]
-        kind = kind_of_call(TORCH, problem)
-    else:
-        kind = _tally.Kind(TORCH.name, "scaled_dot_product_attention", reason)
+
+    def kind() -> _tally.Kind:
+        if reason is None:
+            return kind_of_call(TORCH, problem)
+        return _tally.Kind(TORCH.name, "scaled_dot_product_attention", reason)
+
     with _tally.counting(kind, query, key):
-        return _TORCH_SDPA.decompose(*arguments, scale=scale, enable_gqa=enable_gqa)
+        return _TORCH_SDPA._op_dk(_DECOMPOSITION, *arguments, scale=scale, enable_gqa=enable_gqa)
 
 
 torch_attention.register_flash_attention_impl(_IMPL_NAME, register_fn=_ImplHandle)

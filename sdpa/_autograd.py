@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from sdpa._imports import never_compiled
 from sdpa._problem import Problem
 from sdpa._reference import reference_attention
 from sdpa._transforms import has_tangent, in_dual_level
@@ -25,6 +26,7 @@ def autograd_kernel(forward: OpOverload, backward: OpOverload) -> Callable[..., 
     a silently zero tangent where this raises.
     """
 
+    @never_compiled
     def kernel(*arguments: Any) -> Any:
         if Problem(*arguments).needs_grad() or (in_dual_level() and has_tangent(arguments)):
             return FusedAttention.apply(*arguments, forward, backward)

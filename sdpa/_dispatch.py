@@ -55,7 +55,9 @@ def run_on(chosen: Backend, problem: Problem, lead: Shape | None) -> Result:
     elif _tally.current is None and not torch._C._autograd._profiler_enabled():
         result = chosen.run(problem)
     else:
-        counting = _tally.counting(kind_of_call(chosen, problem), problem.query, problem.key)
+        counting = _tally.counting(
+            lambda: kind_of_call(chosen, problem), problem.query, problem.key
+        )
         # Unlike `record_function`, this is no operator, so no tracer records it.
         with counting, torch._C._profiler._RecordFunctionFast(f"sdpa::{chosen.name}"):
             result = chosen.run(problem)

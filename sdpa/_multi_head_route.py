@@ -17,6 +17,7 @@ from sdpa._backends.pytorch import TORCH, why_torch_keeps_calls
 from sdpa._composite import without_autocast
 from sdpa._dispatch import attend
 from sdpa._flash_layout import run, varlen_problem
+from sdpa._imports import never_compiled
 from sdpa._problem import Problem
 
 _NATIVE = torch.ops.aten._native_multi_head_attention.default
@@ -32,11 +33,12 @@ def register(library: torch.library.Library) -> None:
         library.impl(_NATIVE, partial(_route, native), dispatch_key, with_keyset=True)
 
 
+@never_compiled
 def _route(native: Any, keyset: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
     layer = _Layer(*arguments)
     reason = why_torch_keeps_calls() or layer.why_not()
     if reason is not None:
-        kind = _tally.Kind(TORCH.name, "MultiheadAttention", reason)
+        kind = partial(_tally.Kind, TORCH.name, "MultiheadAttention", reason)
         with _tally.counting(kind, layer.query, layer.key):
             return native.call_boxed(keyset, *arguments)
     with torch.no_grad(), without_autocast(layer.query.device):

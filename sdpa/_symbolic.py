@@ -5,7 +5,7 @@ import torch
 
 def surely(condition: bool) -> bool:
     """`condition`, or False if it depends on data. The operator then checks it when it runs."""
-    if torch.compiler.is_dynamo_compiling() or type(condition) is not bool:
+    if torch.compiler.is_dynamo_compiling() or isinstance(condition, torch.SymBool):
         from torch.fx.experimental.symbolic_shapes import guard_or_false  # Slow to import.
 
         return guard_or_false(condition)

@@ -1,7 +1,7 @@
 """Counts which backend serves which calls, for the table of `python -m sdpa run`."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -89,8 +89,9 @@ def _line(kind: Kind, *counts: str) -> tuple[str, ...]:
     return kind.backend, *counts, kind.description, kind.reason
 
 
-def counting(kind: Kind, query: Tensor, key: Tensor) -> AbstractContextManager[None]:
-    return nullcontext() if current is None else current.counting(kind, query, key)
+def counting(kind: Callable[[], Kind], query: Tensor, key: Tensor) -> AbstractContextManager[None]:
+    """Finding a call's kind takes time, so it is asked for only while counting."""
+    return nullcontext() if current is None else current.counting(kind(), query, key)
 
 
 @run_while_tracing

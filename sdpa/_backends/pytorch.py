@@ -10,7 +10,7 @@ from sdpa._backends.base import Backend
 from sdpa._problem import UNBOUNDED, Problem, Result
 from sdpa._reference import inside_window, repeat_heads
 
-_FLASH, _MATH = int(SDPBackend.FLASH_ATTENTION), int(SDPBackend.MATH)
+_FLASH, _MATH = SDPBackend.FLASH_ATTENTION.value, SDPBackend.MATH.value
 
 
 class TorchBackend(Backend):
