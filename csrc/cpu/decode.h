@@ -50,8 +50,10 @@ class DecodeWorker {
         capacity_(round_up(plan.group_heads * params.max_rows, kDecodeRowTile<Real>)),
         state_(capacity_, params.value_dim),
         queries_(capacity_, params.key_dim),
-        scores_(capacity_, kDecodeKeyTile),
-        rescale_(1, capacity_) {}
+        scores_(capacity_, kDecodeStep),
+        lane_sums_(capacity_, kLanes<Real>),
+        rescale_(1, capacity_),
+        adjusts_(params.softcap != 0 || params.alibi_slopes || params.mask) {}
 
   void attend(int64_t index) {
     const DecodeItem& item = start(index);
@@ -114,29 +116,42 @@ class DecodeWorker {
   }
 
   void sweep(Range all_keys) {
-    RowsInPlace<Element> keys(params_.key, params_.key_dim),
-        values(params_.value, params_.value_dim);
-    const int64_t key_head = params_.key_head(first_head_),
-                  value_head = params_.value_head(first_head_);
-    Real* rescale = rescale_.data;
-    std::fill_n(rescale, capacity_, Real{0});
-
-    Range key_tile = next_tile(all_keys);
-    keys.locate(sequence_, key_head, key_tile);
-    while (!key_tile.empty()) {
-      values.locate(sequence_, value_head, key_tile);
-      score_in_place<Real>(scores_, queries_, rows_, keys, values);
-      for (int64_t head = 0, folded = 0; head < plan_.group_heads; ++head) {
-        for (int64_t row = 0; row < sequence_.rows; ++row, ++folded) {
-          adjust_scores(scores_[folded], first_head_ + head, row, key_tile);
-          rescale[folded] = update_row_softmax(scores_[folded], key_tile.size(),
-                                               state_.row_max(folded), state_.row_sum(folded));
-        }
+    seen_by_all_ = sequence_.keys_seen_by_all({0, sequence_.rows});
+    std::fill_n(rescale_.data, capacity_, Real{0});
+    for (int64_t row = 0; row < rows_; ++row)
+      store(lane_sums_[row], Vector<Real>{state_.row_sum(row)});
+    for (Range key_tile = next_tile(all_keys); !key_tile.empty();) {
+      const Range upcoming = next_tile({key_tile.end, all_keys.end});
+      const TileInPlace<Element> keys(key_rows(params_, sequence_, first_head_, key_tile),
+                                      upcoming);
+      const TileInPlace<Element> values(value_rows(params_, sequence_, first_head_, key_tile),
+                                        upcoming);
+      for (int64_t first = 0; first < key_tile.size(); first += kDecodeStep) {
+        const Range step{first, smaller(first + kDecodeStep, key_tile.size())};
+        absorb(keys.step(step), values.step(step), step.shifted(key_tile.begin));
       }
-      key_tile = next_tile({key_tile.end, all_keys.end});
-      keys.locate(sequence_, key_head, key_tile);
-      WeightedSum<Element>{state_.output, scores_, rescale, values, keys}.run(rows_);
+      key_tile = upcoming;
     }
+    for (int64_t row = 0; row < rows_; ++row)
+      state_.row_sum(row) = sum_lanes(load(lane_sums_[row]));
+  }
+
+  // One step of the algorithm:
+  //   S = Q K',   P = exp(S - row_max),   O = O * rescale + P V
+  void absorb(const RowsInPlace<Element>& keys, const RowsInPlace<Element>& values, Range range) {
+    score_in_place<Real>(scores_, queries_, rows_, keys);
+    const bool plain = !adjusts_ && range.size() % kLanes<Real> == 0 &&
+                       seen_by_all_.intersect(range).size() == range.size();
+    for (int64_t head = 0, folded = 0; !plain && head < plan_.group_heads; ++head) {
+      for (int64_t row = 0; row < sequence_.rows; ++row, ++folded) {
+        adjust_scores(scores_[folded], first_head_ + head, row, range);
+      }
+    }
+    for (int64_t row = 0; row < rows_; ++row) {
+      rescale_[0][row] =
+          update_row_softmax(scores_[row], range.size(), state_.row_max(row), lane_sums_[row]);
+    }
+    WeightedSum<Element>{state_.output, scores_, rescale_.data, values}.run(rows_);
   }
 
   // ScoreAdjuster's steps, for one row. Lanes past the last key end up hidden.
@@ -192,9 +207,12 @@ class DecodeWorker {
   const DecodeState<Real>& parts_;
   int64_t capacity_;
   DecodeState<Real> state_;
-  Buffer<Real> queries_;  // folded rows x key_dim, scaled
-  Buffer<Real> scores_;   // folded rows x keys
+  Buffer<Real> queries_;    // folded rows x key_dim, scaled
+  Buffer<Real> scores_;     // folded rows x keys
+  Buffer<Real> lane_sums_;  // Each row_sum, spread over a vector.
   Buffer<Real> rescale_;
+  bool adjusts_;
+  Range seen_by_all_;
   Sequence sequence_;
   int64_t first_head_ = 0, rows_ = 0;
 };

@@ -1,6 +1,8 @@
 // The decode kernel's two products. Each key and value is used only a few times, so they are read
-// where they lie, in their own dtype, with vectors along the head dim. Memory is the limit: each
-// product prefetches what the other will read next.
+// where they lie, in their own dtype, with vectors along the head dim.
+//
+// Memory is the limit, and stays busy only if asked at an even pace. So the products alternate in
+// short steps, and each prefetches for the next step as it goes.
 #pragma once
 
 #include "cpu/packing.h"
@@ -8,43 +10,57 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
-// The addresses of a tile's keys or values, which hide any paging.
+// One step's keys or values, by address, which hides any paging. The next step's follow them.
 template <class Element>
 struct RowsInPlace {
   using Real = Accumulator<Element>;
 
-  RowsInPlace(const TensorView& tensor, int64_t dim)
-      : tensor(tensor),
-        dim(dim),
-        whole_vectors(tensor.column_stride == 1 ? dim / kLanes<Real> : 0),
-        prefetch_bytes(tensor.column_stride == 1 ? dim * sizeof(Element) : 0) {}
-
-  void locate(const Sequence& sequence, int64_t head, Range keys) {
-    count = 0;
-    KeyRows{tensor, sequence, head, keys, dim}.for_each_run([&](const TensorRows& run, int64_t) {
-      const Matrix<Element> source = run.as<Element>();
-      for (int64_t row = 0; row < run.rows.size(); ++row) rows[count++] = source[row];
-    });
-    // Scoring takes whole vectors of keys, and must not read a slot outside the range.
-    for (int64_t key = count; key % kLanes<Real>; ++key) rows[key] = rows[count - 1];
+  SDPA_INLINE Vector<Real> load_whole(int64_t key, int64_t column) const {
+    __builtin_prefetch(rows[key + kDecodeStep] + column);
+    return load(rows[key] + column);
   }
 
   SDPA_INLINE Vector<Real> load_ragged(int64_t key, int64_t column) const {
-    const int64_t stride = tensor.column_stride;
     return load_some<Real>(rows[key] + column * stride, stride, dim - column);
   }
 
-  SDPA_INLINE void prefetch(int64_t key) const {
-    if (key >= count) return;
-    const char* row = reinterpret_cast<const char*>(rows[key]);
-    for (int64_t byte = 0; byte < prefetch_bytes; byte += kCacheLine)
-      __builtin_prefetch(row + byte, 0, 2);
+  const Element* const* rows;
+  int64_t count, dim, stride;
+  int64_t whole_columns;  // Those that come in whole vectors of adjacent elements.
+};
+
+template <class Element>
+class TileInPlace {
+  static_assert(kDecodeStep % kLanes<Accumulator<Element>> == 0);
+
+ public:
+  // Rows past the tile's end are only prefetched, or scored and then hidden.
+  TileInPlace(const KeyRows& tile, Range upcoming) : tensor_(tile.tensor), dim_(tile.columns) {
+    int64_t count = 0;
+    const auto add = [&](const TensorRows& run, int64_t) {
+      const Matrix<Element> source = run.as<Element>();
+      for (int64_t row = 0; row < run.rows.size(); ++row) rows_[count + row] = source[row];
+      count += run.rows.size();
+    };
+    tile.for_each_run(add);
+    KeyRows ahead = tile;
+    ahead.keys = upcoming.intersect({0, upcoming.begin + kDecodeStep});
+    ahead.for_each_run(add);
+    std::fill(rows_ + count, rows_ + round_up(tile.keys.size(), kDecodeStep) + kDecodeStep,
+              rows_[count - 1]);
   }
 
-  const TensorView& tensor;
-  const int64_t dim, whole_vectors, prefetch_bytes;
-  int64_t count = 0;
-  const Element* rows[kDecodeKeyTile];
+  RowsInPlace<Element> step(Range places) const {
+    constexpr int kWidth = kLanes<Accumulator<Element>>;
+    const int64_t stride = tensor_.column_stride;
+    return {rows_ + places.begin, places.size(), dim_, stride,
+            stride == 1 ? dim_ / kWidth * kWidth : 0};
+  }
+
+ private:
+  const TensorView& tensor_;
+  int64_t dim_;
+  const Element* rows_[kDecodeKeyTile + kDecodeStep];
 };
 
 template <class Real>
@@ -68,25 +84,27 @@ SDPA_INLINE void for_each_row_tile(int64_t rows, Visit visit) {
 // kLanes dot products, of kRows queries with kLanes / kRows keys, summed across lanes together.
 template <int kRows, class Real, class Element>
 SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
-                                     const RowsInPlace<Element>& keys, int64_t first_key) {
+                                     const RowsInPlace<Element> keys, int64_t first_key) {
   constexpr int kWidth = kLanes<Real>, kKeys = kWidth / kRows, kKeysAtOnce = smaller(kKeys, 4);
   Vector<Real> sums[kWidth] = {};
   SDPA_UNROLL for (int batch = 0; batch < kKeys; batch += kKeysAtOnce) {
-    const auto add_products = [&](int64_t column, auto load_key) __attribute__((always_inline)) {
-      Vector<Real> query[kRows];
-      SDPA_UNROLL for (int row = 0; row < kRows; ++row) query[row] = load(queries[row] + column);
-      SDPA_UNROLL for (int key = batch; key < batch + kKeysAtOnce; ++key) {
-        const Vector<Real> part = load_key(first_key + key);
-        SDPA_UNROLL for (int row = 0; row < kRows; ++row) sums[row * kKeys + key] +=
-            query[row] * part;
+    const auto add_products = [&](Range columns, auto load_key) __attribute__((always_inline)) {
+      for (int64_t column = columns.begin; column < columns.end; column += kWidth) {
+        Vector<Real> query[kRows];
+        SDPA_UNROLL for (int row = 0; row < kRows; ++row) query[row] = load(queries[row] + column);
+        SDPA_UNROLL for (int key = batch; key < batch + kKeysAtOnce; ++key) {
+          const Vector<Real> part = load_key(first_key + key, column);
+          SDPA_UNROLL for (int row = 0; row < kRows; ++row) sums[row * kKeys + key] +=
+              query[row] * part;
+        }
       }
     };
-    int64_t column = 0;
-    for (; column < keys.whole_vectors * kWidth; column += kWidth) {
-      add_products(column, [&](int64_t key) { return load(keys.rows[key] + column); });
-    }
-    for (; __builtin_expect(column < keys.dim, false); column += kWidth) {
-      add_products(column, [&](int64_t key) { return keys.load_ragged(key, column); });
+
+    add_products({0, keys.whole_columns},
+                 [&](int64_t key, int64_t column) { return keys.load_whole(key, column); });
+    if (__builtin_expect(keys.whole_columns < keys.dim, false)) {
+      add_products({keys.whole_columns, keys.dim},
+                   [&](int64_t key, int64_t column) { return keys.load_ragged(key, column); });
     }
   }
   Real totals[kWidth];
@@ -99,16 +117,13 @@ SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
 // scores[row][key] = queries[row] . keys[key], for keys up to a multiple of kLanes.
 template <class Real, class Element>
 void score_in_place(Matrix<Real> scores, Matrix<Real> queries, int64_t rows,
-                    const RowsInPlace<Element>& keys, const RowsInPlace<Element>& upcoming) {
-  for (int64_t first = 0; first < keys.count; first += kLanes<Real>) {
-    for_each_row_tile<Real>(rows, [&](auto size, int64_t row) {
-      constexpr int kKeys = kLanes<Real> / size;
-      for (int64_t key = first; key < first + kLanes<Real>; key += kKeys) {
-        for (int i = 0; row == 0 && i < kKeys; ++i) upcoming.prefetch(key + i);
-        score_register_tile<size>(scores.from(row), queries.from(row), keys, key);
-      }
-    });
-  }
+                    const RowsInPlace<Element>& keys) {
+  const int64_t count = round_up(keys.count, kLanes<Real>);
+  for_each_row_tile<Real>(rows, [&](auto size, int64_t row) {
+    for (int64_t key = 0; key < count; key += kLanes<Real> / size) {
+      score_register_tile<size>(scores.from(row), queries.from(row), keys, key);
+    }
+  });
 }
 
 // output[row] = output[row] * rescale[row] + sum over keys of weights[row][key] * values[key]
@@ -116,7 +131,7 @@ template <class Element>
 struct WeightedSum {
   using Real = Accumulator<Element>;
 
-  void run(int64_t rows) {
+  void run(int64_t rows) const {
     for_each_row_tile<Real>(rows, [&](auto size, int64_t row) {
       panels<size, smaller(8, 4 * kRegisterTileVectors / size)>(row, 0);
     });
@@ -124,47 +139,42 @@ struct WeightedSum {
 
   Matrix<Real> output, weights;
   const Real* rescale;
-  const RowsInPlace<Element>& values;
-  const RowsInPlace<Element>& upcoming;
+  RowsInPlace<Element> values;
 
  private:
-  // The columns from `vector` on: panels of kVectors, then ever narrower ones, then ragged ones.
+  // The columns from `column` on: panels of kVectors, then ever narrower ones, then ragged ones.
   template <int kRows, int kVectors>
-  void panels(int64_t row, int64_t vector) {
-    for (; vector + kVectors <= values.whole_vectors; vector += kVectors) {
-      panel<kRows, kVectors>(row, vector * kLanes<Real>, [this](int64_t key, int64_t column) {
-        return load(values.rows[key] + column);
-      });
-    }
+  void panels(int64_t row, int64_t column) const {
+    constexpr int kStep = kVectors * kLanes<Real>;
+    for (; column + kStep <= values.whole_columns; column += kStep)
+      panel<kRows, kVectors, true>(row, column);
     if constexpr (kVectors > 1) {
-      if (vector * kLanes<Real> < values.dim) panels<kRows, kVectors / 2>(row, vector);
+      if (column < values.dim) panels<kRows, kVectors / 2>(row, column);
     } else {
-      for (; vector * kLanes<Real> < values.dim; ++vector) {
-        panel<kRows, 1>(row, vector * kLanes<Real>, [this](int64_t key, int64_t column) {
-          return values.load_ragged(key, column);
-        });
-      }
+      for (; column < values.dim; column += kStep) panel<kRows, 1, false>(row, column);
     }
   }
 
-  template <int kRows, int kVectors, class Load>
-  SDPA_INLINE void panel(int64_t first_row, int64_t column, Load load_value) {
-    const bool prefetches = first_row == 0 && column == 0;
+  template <int kRows, int kVectors, bool kWhole>
+  __attribute__((noinline)) void panel(int64_t first_row, int64_t column) const {
+    const RowsInPlace<Element> values = this->values;
     Vector<Real> sums[kRows][kVectors] = {};
     for (int64_t key = 0; key < values.count; ++key) {
-      if (prefetches) upcoming.prefetch(key);
       Vector<Real> value[kVectors];
-      SDPA_UNROLL for (int v = 0; v < kVectors; ++v) value[v] =
-          load_value(key, column + v * kLanes<Real>);
+      SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const int64_t at = column + v * kLanes<Real>;
+        value[v] = kWhole ? values.load_whole(key, at) : values.load_ragged(key, at);
+      }
       SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
         const Vector<Real> weight = splat(weights[first_row + row][key]);
         SDPA_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += weight * value[v];
       }
     }
     SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
+      Real* line = output[first_row + row] + column;
+      const Real factor = rescale[first_row + row];
       SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
-        Real* place = output[first_row + row] + column + v * kLanes<Real>;
-        store(place, load(place) * rescale[first_row + row] + sums[row][v]);
+        store(line + v * kLanes<Real>, load(line + v * kLanes<Real>) * factor + sums[row][v]);
       }
     }
   }

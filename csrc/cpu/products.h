@@ -62,10 +62,18 @@ class Products {
   }
 
   void dot(Matrix<Real> result, const Keys& keys, const Rows& rows, const Patch& patch) {
-    multiply<Left::kPlain, Real, Real>(
-        {result, keys.of(patch), rows.transposed.from(0, patch.first_lane()), patch.keys.size(),
-         patch.rows.size(), keys.dim},
-        prefetcher);
+    // Deeper sums go in stretches, which round less and keep the right operand in the L1 cache.
+    constexpr int64_t kStretch = 128;
+    for (int64_t d = 0; d == 0 || d < keys.dim; d += kStretch) {
+      multiply<Left::kPlain, Real, Real>({result,
+                                          keys.of(patch).from(0, d),
+                                          rows.transposed.from(d, patch.first_lane()),
+                                          patch.keys.size(),
+                                          patch.rows.size(),
+                                          smaller(kStretch, keys.dim - d),
+                                          {d > 0}},
+                                         prefetcher);
+    }
   }
 
   // Each row's earlier sum is first multiplied by its `rescale`, if given.

@@ -75,7 +75,7 @@ class KeyTile {
     const auto next_keys = [&](int64_t key) {
       Range seen;
       for (int64_t index = part.first_from(ceil_div(key, kKeyTile));
-           seen.empty() && index * kKeyTile < reach.end; index += part.count) {
+           seen.empty() && index * kKeyTile < reach.end; index = part.first_from(index + 1)) {
         for (const Tile& tile : tiles) {
           seen = seen.hull(Patches(tile, reach.tile(index, kKeyTile), sequence, map_).keys());
         }

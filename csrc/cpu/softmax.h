@@ -77,21 +77,25 @@ void update_softmax(Matrix<Real> scores, int64_t keys, int64_t rows, Real* row_m
   }
 }
 
-// The same for one row whose keys are the lanes. Returns the factor.
+// The same for one row whose keys are the lanes, and whose sum is kept by lane. Returns the factor.
 template <class Real>
-SDPA_INLINE Real update_row_softmax(Real* scores, int64_t keys, Real& row_max, Real& row_sum) {
-  Vector<Real> highest = splat(row_max), sum{};
+SDPA_INLINE Real update_row_softmax(Real* scores, int64_t keys, Real& row_max, Real* lane_sums) {
+  Vector<Real> highest = splat(row_max), sum = load(lane_sums);
   for (int64_t key = 0; key < keys; key += kLanes<Real>) highest = max(load(scores + key), highest);
-  const Real new_max = max_lane(highest);
-  const Vector<Real> shift = exponent_shift(splat(new_max));
+  Real factor = 1;
+  // Soon rarely taken, which lets the exponentials start before the maximum is known.
+  if (const Real new_max = max_lane(highest); __builtin_expect(new_max > row_max, false)) {
+    factor = exp(splat(row_max - new_max))[0];
+    sum *= factor;
+    row_max = new_max;
+  }
+  const Vector<Real> shift = exponent_shift(splat(row_max));
   for (int64_t key = 0; key < keys; key += kLanes<Real>) {
     const Vector<Real> weights = exp(load(scores + key) - shift);
     store(scores + key, weights);
     sum += weights;
   }
-  const Real factor = exp(row_max - shift)[0];
-  row_max = new_max;
-  row_sum = row_sum * factor + sum_lanes(sum);
+  store(lane_sums, sum);
   return factor;
 }
 

@@ -17,8 +17,12 @@ constexpr int64_t kCellKeys = 16;
 
 // Up to this many rows, a query tile's lanes would be mostly idle, and the decode kernel runs.
 constexpr int64_t kMaxDecodeRows = 8;
-constexpr int64_t kDecodeKeyTile = 64;
+
+// Decode looks up the addresses of a tile of keys at once, and then goes through it in steps.
+constexpr int64_t kDecodeKeyTile = 256;
+constexpr int64_t kDecodeStep = 16;
 
 static_assert(kKeyTile % kCellKeys == 0 && kKeyTile % kQueryTile == 0);
+static_assert(kDecodeKeyTile % kDecodeStep == 0);
 
 }  // namespace sdpa::cpu
