@@ -24,15 +24,15 @@ def power_of_two_above(size: int) -> int:
 
 def matrices(tensor: Tensor) -> View:
     """Of a 4-D tensor that is read or written in whole rows."""
-    width = tensor.shape[3]
-    return View(
-        tensor, *tensor.stride(), tl.constexpr(width), tl.constexpr(power_of_two_above(width))
-    )
+    (batch, head, row, column), width = tensor.stride(), tensor.shape[3]
+    tile_width = power_of_two_above(width)
+    return View(tensor, batch, head, row, column, tl.constexpr(width), tl.constexpr(tile_width))
 
 
 def elements(tensor: Tensor) -> View:
     """Of a tensor of up to four dimensions. Those that it lacks come last, and broadcast."""
-    return View(tensor, *(*tensor.stride(), 0, 0, 0)[:4], _ONE, _ONE)
+    batch, head, row, column, *_ = *tensor.stride(), 0, 0, 0
+    return View(tensor, batch, head, row, column, _ONE, _ONE)
 
 
 def over_scores(tensor: Tensor, problem: Problem) -> View:
@@ -45,6 +45,7 @@ def over_scores(tensor: Tensor, problem: Problem) -> View:
 def describe(problem: Problem, places: Tensor | None, gpu: GpuFacts) -> Call:
     query, key, value = problem.query, problem.key, problem.value
     heads = query.shape[1]
+    assert problem.scale is not None
     # Three TF32 products on NVIDIA's tensor cores come within rounding of one in float32.
     splits_float32 = query.dtype == torch.float32 and gpu.capability > 0
     return Call(
@@ -70,9 +71,12 @@ def describe(problem: Problem, places: Tensor | None, gpu: GpuFacts) -> Call:
 
 
 def describe_tables(problem: Problem) -> Tables:
-    given = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.key_starts, problem.key_ends
     return Tables(
-        *[None if table is None else table.contiguous() for table in (*given, problem.cache_index)],
+        cu_seqlens_q=_contiguous(problem.cu_seqlens_q),
+        cu_seqlens_k=_contiguous(problem.cu_seqlens_k),
+        key_starts=_contiguous(problem.key_starts),
+        key_ends=_contiguous(problem.key_ends),
+        cache_index=_contiguous(problem.cache_index),
         total_rows=problem.query.shape[2],
         max_rows=most_rows(problem),
         total_slots=total_slots(problem),
@@ -103,6 +107,10 @@ def describe_pages(problem: Problem) -> Pages | None:
     return Pages(table.contiguous(), table.shape[1], tl.constexpr(problem.key.shape[2] or 1))
 
 
+def _contiguous(table: Tensor | None) -> Tensor | None:
+    return None if table is None else table.contiguous()
+
+
 def _window(problem: Problem) -> Window:
     lowest, highest = (
         None
@@ -124,11 +132,18 @@ def _dropout(problem: Problem) -> Dropout | None:
     if not p:
         return None
     first_block, first_lane = divmod(problem.key_offset, KEYS_PER_BLOCK.value)
-    offsets = first_block, problem.row_offset, problem.head_offset, problem.batch_offset
     return Dropout(
-        problem.seed,
-        math.floor(p * 65536 + 0.5),
-        1 / (1 - p) if p < 1 else 0.0,
-        *[(offset + 2**31) % 2**32 - 2**31 for offset in offsets],  # The same word, as an int32.
-        tl.constexpr(first_lane),
+        seed=problem.seed,
+        threshold=math.floor(p * 65536 + 0.5),
+        keep_scale=1 / (1 - p) if p < 1 else 0.0,
+        first_block=_as_int32(first_block),
+        row_offset=_as_int32(problem.row_offset),
+        head_offset=_as_int32(problem.head_offset),
+        batch_offset=_as_int32(problem.batch_offset),
+        first_lane=tl.constexpr(first_lane),
     )
+
+
+def _as_int32(number: int) -> int:
+    """The same modulo 2^32, which is all that Philox sees."""
+    return (number + 2**31) % 2**32 - 2**31

@@ -1,7 +1,7 @@
 """All that dispatch asks about a GPU. Tests put an imagined one behind the same interface."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.backends import cuda
@@ -43,7 +43,7 @@ class Gpus:
 
 @cache
 def _read_facts(index: int) -> GpuFacts:
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)  # Its fields depend on the build.
     if torch.version.hip:
         architecture, capability = gpu.gcnArchName.split(":")[0], 0
         shared_memory = getattr(gpu, "shared_memory_per_block", 64 * 1024)

@@ -19,17 +19,20 @@ def backend(request):
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(items):
-    """Drops cases in a dtype that their backend lacks, and marks those beyond its share slow."""
+    """Drops the cases that a backend cannot have, and marks those beyond its share slow."""
     cases, dropped = defaultdict(list), set()
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         backend = parameters.get("backend")
         if not isinstance(backend, Backend):
             continue
-        if parameters.get("dtype", backend.dtypes[0]) in backend.dtypes:
-            cases[item.function, backend.label, backend.share].append(item)
-        else:
+        if backend.device == "cuda":
+            item.add_marker(pytest.mark.gpu)
+        lacks_gpu = backend.device != "cuda" and item.get_closest_marker("gpu")
+        if lacks_gpu or parameters.get("dtype", backend.dtypes[0]) not in backend.dtypes:
             dropped.add(item)
+        else:
+            cases[item.function, backend.label, backend.share].append(item)
     items[:] = [item for item in items if item not in dropped]
 
     for (_, _, share), of_one_test in cases.items():

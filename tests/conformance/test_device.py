@@ -1,0 +1,57 @@
+"""What only a GPU backend has: the self-check and, on a real device, streams and graph capture."""
+
+import pytest
+import torch
+
+import sdpa
+from sdpa import _dispatch
+from sdpa._backends.gpu import GpuBackend
+from sdpa._backends.self_check import find_fault
+from sdpa.flash_attn import flash_attn_with_kvcache
+from tests.compare import assert_close, randn
+from tests.conformance.checks import check
+from tests.flash_attn.sequence_oracle import int32
+
+
+def test_the_self_check_passes(backend):
+    kernels = _dispatch.BACKENDS[backend.name]
+    if not isinstance(kernels, GpuBackend):
+        pytest.skip("only GPU backends check themselves")
+    backend.require(*map(backend.place, backend.qkv(1, 1, 64)))
+    assert (
+        find_fault(kernels, lambda _: True, torch.device(backend.device), backend.dtypes[0]) is None
+    )
+
+
+@pytest.mark.gpu
+def test_on_a_side_stream(backend):
+    def behind_slow_work(query, key, value):
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        late_query = torch.zeros_like(query)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)  # A launch on any other stream would find zeros.
+            out = sdpa.attention(late_query.copy_(query), key, value)
+        stream.synchronize()
+        return out
+
+    inputs = backend.qkv(100, 100, 64)
+    check(backend, *inputs, wrt=())  # Compiling must not hide the race.
+    check(backend, *inputs, wrt=(), call=behind_slow_work)
+
+
+@pytest.mark.gpu
+def test_a_captured_decode_step_follows_the_lengths(backend):
+    dtype = backend.dtypes[0]
+    q, caches = randn(2, 1, 4, 64, dtype=dtype), randn(2, 2, 2000, 1, 64, dtype=dtype)
+    q, caches, lengths = map(backend.place, (q, caches, int32([5, 9])))
+
+    def step():
+        return flash_attn_with_kvcache(q, *caches, cache_seqlens=lengths)
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = step()
+    lengths.copy_(int32([2000, 700]))
+    graph.replay()
+    assert_close(captured, step())

@@ -1,0 +1,205 @@
+"""What the conformance suite leaves out: direct calls, launch decisions and the test rig itself."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.jit import JITFunction
+
+import sdpa
+from sdpa._backends.triton import BACKWARD, FORWARD
+from sdpa._kernels.configs import SMALLEST
+from tests.compare import BF16, F16, F32, F64, leaf, randn
+from tests.conformance.backend import Backend
+from tests.conformance.checks import QKV, check
+from tests.cpu.calls import SCALE
+from tests.cpu.test_bad_op_input import FAULTS, valid_arguments
+from tests.flash_attn.sequence_oracle import int32
+from tests.imagined_gpu import A10, H100, MI300X
+from tests.inputs import qkv
+from tests.triton.interpreter import interpreted
+
+BACKEND = Backend("triton", "triton", dtypes=(F32, F16, BF16), complete=True)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Forces the interpreted backend. Gives the (kernel name, grid, options) of each launch."""
+    log = []
+    with interpreted(), sdpa.backend("triton"), monkeypatch.context() as patches:
+        run = JITFunction.run
+
+        def logged(kernel, *arguments, grid, **options):
+            log.append((kernel.__name__, grid, options))
+            return run(kernel, *arguments, grid=grid, **options)
+
+        patches.setattr(JITFunction, "run", logged)
+        yield log
+
+
+def test_schemas_are_those_of_the_cpu_operators():
+    for ours, name in ((FORWARD, "attention_forward"), (BACKWARD, "attention_backward")):
+        model = str(getattr(torch.ops.sdpa, name).default._schema)
+        assert str(ours._schema) == model.replace(name, f"triton_{name}")
+
+
+def test_fakes_and_autograd_agree_with_the_kernels(launches):
+    query, key, value = (t.transpose(1, 2).contiguous().transpose(1, 2) for t in qkv(5, 7, batch=2))
+    arguments = *map(leaf, (query, key, value)), SCALE, leaf(randn(1, 2, 5, 7))
+    torch.library.opcheck(FORWARD, arguments, {"sinks": leaf(randn(2))})
+
+
+def test_importing_sdpa_and_calling_it_on_the_cpu_leaves_triton_alone():
+    program = (
+        "import sys, torch, sdpa; x = torch.ones(1, 1, 2, 8); sdpa.explain(x, x, x);"
+        "sdpa.attention(x, x, x); sys.exit('triton' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_direct_call_needs_a_gpu_and_a_dtype_of_the_kernels():
+    with pytest.raises(RuntimeError, match=r"query must be on a GPU.*got cpu"):
+        FORWARD(*qkv(2, 2), SCALE)
+    with interpreted():
+        with pytest.raises(RuntimeError, match=r"query must be float16.*got torch.float64"):
+            FORWARD(*qkv(2, 2, dtype=F64), SCALE)
+        with pytest.raises(RuntimeError, match="head dims up to 256, got 257"):
+            FORWARD(*qkv(2, 2, 257), SCALE)
+
+
+@pytest.mark.parametrize(("name", "values", "others"), FAULTS, ids=[fault[0] for fault in FAULTS])
+def test_what_the_cpu_refuses_is_refused_by_name_or_else_is_an_index(
+    name, values, others, launches
+):
+    for value in values:
+        try:
+            out, _, _ = FORWARD(**valid_arguments() | others | {name: value})
+        except RuntimeError as error:
+            assert name in str(error) and not launches
+        else:
+            assert launches[0][0] == "locate_sequences"
+            # A sequence whose rows have been lost has nowhere to put its NaN.
+            assert out.isnan().any() or name == "cu_seqlens_q"
+            launches.clear()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("grad_out", torch.zeros(2, 4, 5, 7)),
+        ("out", torch.zeros(2, 4, 5, 8, dtype=F16)),
+        ("row_max", torch.zeros(2, 4, 6)),
+        ("row_sum", torch.zeros(2, 4, 5, dtype=F64)),
+        ("grad_lse", torch.zeros(2, 4)),
+        ("needs_mask_grad", True),
+        ("cache_index", int32([0, 0])),
+    ],
+)
+def test_backward_refuses_by_name(name, value, launches):
+    like_out, per_row = torch.zeros(2, 4, 5, 8), torch.zeros(2, 4, 5)
+    saved = {"grad_out": like_out, "out": like_out, "row_max": per_row, "row_sum": per_row}
+    saved |= {"grad_lse": None, "needs_mask_grad": False}
+    with pytest.raises(RuntimeError, match=name):
+        BACKWARD(**saved | valid_arguments() | {name: value})
+    assert not launches
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(launches):
+    arguments = valid_arguments()
+    arguments["key"].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"key needs \d+ bytes of storage, got 0"):
+        FORWARD(**arguments)
+
+
+def test_a_sequence_longer_than_max_rows_is_nan_in_every_row(launches):
+    offsets = int32([0, 3, 203])
+    out, _, _ = FORWARD(
+        *qkv(203, 203), SCALE, cu_seqlens_q=offsets, cu_seqlens_k=offsets, max_rows=20
+    )
+    assert out[:, :, :3].isfinite().all() and out[:, :, 3:].isnan().all()
+
+
+def test_offsets_beyond_32_bits(launches):
+    # Only the pages that hold the three rows are ever touched.
+    stride = 2**30 + 64
+    spread = torch.empty(2 * stride + 16, dtype=F16).as_strided((1, 1, 3, 16), (0, 0, stride, 1))
+    spread.copy_(randn(1, 1, 3, 16))
+    check(BACKEND, spread, spread, spread)
+
+
+def test_decode_reads_each_key_head_once_and_splits_to_fill_the_gpu(launches):
+    check(BACKEND, *qkv(1, 1100, dtype=F16, heads=8, kv_heads=2), wrt=())
+    assert [launch[:2] for launch in launches] == [("decode", (2 * 4,)), ("combine", (8,))]
+
+
+def test_a_window_makes_the_work_linear(launches, monkeypatch):
+    products = []
+
+    def count_products(length, **options):
+        products.clear()
+        sdpa.attention(*map(leaf, qkv(length, length, heads=1)), **options).sum().backward()
+        return len(products)
+
+    builder = type(triton.runtime.interpreter.interpreter_builder)
+    dot = builder.create_dot
+    monkeypatch.setattr(builder, "create_dot", lambda *args: products.append(1) or dot(*args))
+    assert count_products(256, window=(32, 0)) < 2.3 * count_products(128, window=(32, 0))
+    assert count_products(128, causal=True) < 0.7 * count_products(128)
+
+
+def test_a_repeatable_mask_gradient_shares_no_cell(launches, monkeypatch):
+    builder = type(triton.runtime.interpreter.interpreter_builder)
+    cells, add = [], builder.create_atomic_rmw
+
+    def logged(self, operation, pointers, value, mask, *rest):
+        cells.extend(pointers.data[mask.data].tolist())
+        return add(self, operation, pointers, value, mask, *rest)
+
+    monkeypatch.setattr(builder, "create_atomic_rmw", logged)
+    torch.use_deterministic_algorithms(True)
+    try:
+        check(BACKEND, *qkv(20, 30, batch=2), mask=randn(30), wrt=(*QKV, "mask"))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(cells) == len(set(cells)) == 2 * 2 * 20 * 30
+
+
+def test_tiles_that_do_not_fit_give_way_to_the_smallest(launches, monkeypatch):
+    run = JITFunction.run
+
+    def cramped(kernel, *arguments, **options):
+        if options.get("KEYS", 0) > SMALLEST.keys:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return run(kernel, *arguments, **options)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(JITFunction, "run", cramped)
+        check(BACKEND, *qkv(40, 50, dtype=F16), causal=True)
+        check(BACKEND, *qkv(5, 600, dtype=F16, heads=8, kv_heads=1), causal=True, wrt=())
+
+
+@pytest.mark.parametrize("gpu", [A10, H100, MI300X], ids=lambda gpu: gpu.architecture)
+@pytest.mark.parametrize(
+    ("dtype", "dim"),
+    [
+        (F16, 128),
+        *(pytest.param(t, d, marks=pytest.mark.slow) for t in (BF16, F32) for d in (64, 256)),
+    ],
+)
+def test_each_architecture_s_tiles(gpu, dtype, dim):
+    with interpreted(gpu), sdpa.backend("triton"):
+        check(BACKEND, *qkv(140, 200, dim, dtype, heads=1), window=(130, 0), dropout_p=0.1)
+        check(BACKEND, *qkv(9, 520, dim, dtype, heads=4, kv_heads=1), causal=True, wrt=())
+
+
+@triton.jit
+def _read_past_the_end(pointer):
+    tl.load(pointer + tl.arange(0, 16))
+
+
+def test_the_interpreter_catches_a_stray_read():
+    with interpreted(), pytest.raises(Exception, match="reached outside its tensors"):
+        _read_past_the_end[(1,)](torch.zeros(16)[:15])
