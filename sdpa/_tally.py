@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from sdpa._imports import run_while_tracing
 from sdpa._problem import UNBOUNDED, Problem
@@ -55,7 +55,7 @@ class Tally:
             self._thread.is_in_call = is_inner
         if is_inner:
             return
-        if torch.compiler.is_compiling():
+        if is_fake(query):
             self.add_compiled(kind)
             return
         with self._lock:
