@@ -125,8 +125,8 @@ class KeySums {
     for (const Side* side : {&key_, &value_}) {
       const int64_t step = side->heads_per_kv_head;
       for (int64_t head = first_head_; head < first_head_ + plan_.family_heads; head += step) {
-        for (int64_t index = part_.index; index * kKeyTile < sequence_.keys; index += part_.count) {
-          const Range keys = Range{0, sequence_.keys}.tile(index, kKeyTile);
+        for (int64_t n = 0; part_.deal(n) * kKeyTile < sequence_.keys; ++n) {
+          const Range keys = Range{0, sequence_.keys}.tile(part_.deal(n), kKeyTile);
           visit(TensorRows{side->gradient, sequence_.key_batch, head / step,
                            keys.shifted(sequence_.first_key), side->dim},
                 at(*side, head, keys.begin), side->scale);

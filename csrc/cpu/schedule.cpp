@@ -67,6 +67,14 @@ void order_for_balance(std::vector<Item>& items, int64_t workers) {
   });
 }
 
+// How many units dwarf the average one, as a ragged batch's longest sequences do.
+int64_t count_outsized(const std::vector<BackwardUnit>& units, double total_cost) {
+  constexpr double kOutsized = 2;
+  return std::count_if(units.begin(), units.end(), [&](const BackwardUnit& unit) {
+    return unit.cost * units.size() > kOutsized * total_cost;
+  });
+}
+
 // The time, in scores, that the slowest thread needs for all rounds.
 double backward_time(const ForwardParams& params, const std::vector<BackwardUnit>& units,
                      int64_t parts, int64_t threads) {
@@ -80,7 +88,7 @@ double backward_time(const ForwardParams& params, const std::vector<BackwardUnit
     // Every round loads and stores its rows anew.
     const double round_cost = (unit.cost + (parts - 1) * rows * kRowOverhead) / parts;
     for (int64_t part = 0; part < smaller(parts, dealt); ++part) {
-      const double load = loads.top() + round_cost * ceil_div(dealt - part, parts) / dealt;
+      const double load = loads.top() + round_cost * Part{part, parts}.deals_among(dealt) / dealt;
       loads.pop();
       loads.push(load);
       slowest = std::max(slowest, load);
@@ -103,7 +111,9 @@ int64_t best_part_count(const BackwardParams& params, const std::vector<Backward
   for (int64_t parts = 2; parts <= most && total_cost / threads < kWorthwhile * best_time;
        ++parts) {
     const double time = backward_time(params, units, parts, threads);
-    if (time < kWorthwhile * best_time) best = parts, best_time = time;
+    if (time >= kWorthwhile * best_time) continue;
+    best = parts;
+    best_time = time;
   }
   return best;
 }
@@ -173,7 +183,8 @@ BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_
   threads = useful_threads(params, kProductsOverForward * total_cost, threads);
   order_for_balance(plan.units, threads);
   plan.parts = best_part_count(params, plan.units, total_cost, threads);
-  plan.workers = smaller(threads, plan.units.size() * plan.parts);
+  plan.workers = smaller(threads, plan.items());
+  plan.outsized_items = count_outsized(plan.units, total_cost) * plan.parts;
   return plan;
 }
 

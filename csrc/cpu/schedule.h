@@ -15,18 +15,26 @@
 namespace sdpa::cpu {
 
 // One of `count` shares of a sequence's rows or keys, which are dealt a key tile's worth at a time.
+// The deals go back and forth (0, 1, 2, 2, 1, 0, ...): under a causal window, every part of the
+// rows then sees equally much of every part of the keys.
 struct Part {
   int64_t index = 0, count = 1;
 
+  // Which deal of the sequence is this part's n-th.
+  int64_t deal(int64_t n) const { return n * count + (n % 2 ? count - 1 - index : index); }
+
+  // How many of the sequence's first deals are this part's.
+  int64_t deals_among(int64_t deals) const { return deals / count + (deal(deals / count) < deals); }
+
   // This part's first deal, from the given one on.
-  int64_t first_from(int64_t deal) const { return deal + (index + count - deal % count) % count; }
+  int64_t first_from(int64_t first) const { return deal(deals_among(first)); }
 
   // Which query tile of the sequence is this part's n-th.
-  int64_t query_tile(int64_t n) const { return (n / kDealt * count + index) * kDealt + n % kDealt; }
+  int64_t query_tile(int64_t n) const { return deal(n / kDealt) * kDealt + n % kDealt; }
 
   int64_t query_tiles(int64_t rows) const {
-    const int64_t tiles = ceil_div(rows, kQueryTile), turn = count * kDealt;
-    return tiles / turn * kDealt + smaller(larger(tiles % turn - index * kDealt, 0), kDealt);
+    const int64_t tiles = ceil_div(rows, kQueryTile), whole = deals_among(tiles / kDealt);
+    return whole * kDealt + larger(tiles - deal(whole) * kDealt, 0);
   }
 
   static constexpr int64_t kDealt = kKeyTile / kQueryTile;
@@ -62,12 +70,12 @@ struct BackwardUnit {
 };
 
 // When there are too few units for the threads, each unit's rows and keys are dealt into parts.
-// In round r, row part p meets key part (p + r) % parts. No
-// two items of a round touch the same gradient, the order of every sum is fixed, and memory does
-// not grow with the thread count.
+// In round r, row part p meets key part (p + r) % parts. No two items of a round touch the same
+// gradient, the order of every sum is fixed, and memory does not grow with the thread count.
 struct BackwardPlan {
   int64_t workers, block_tiles, group_heads, family_heads, parts;
   std::vector<BackwardUnit> units;
+  int64_t outsized_items = 0;  // As share_out_with_lookahead takes it.
 
   // An item is one row part of one unit. Each of its groups has at least one block, perhaps empty.
   int64_t items() const { return units.size() * parts; }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "common/range.h"
 #include "cpu/float_mode.h"
 
 namespace sdpa::cpu {
@@ -19,14 +20,16 @@ struct ThreadPool {
 constexpr int64_t kNoItem = -1;
 
 // Calls work(worker, item, upcoming) for every item in [0, items), which workers take in order as
-// they fall free. `upcoming` is the worker's next item, so that it can prefetch; near the end,
-// where claiming early would upset the balance, it is kNoItem. The work must not throw, so whatever
-// a worker needs is allocated beforehand.
+// they fall free. `upcoming` is the worker's next item, so that it can prefetch. It is kNoItem
+// where claiming early would upset the balance: near the end, and among the first `outsized_items`.
+// The work must not throw, so whatever a worker needs is allocated beforehand.
 template <class Work>
 void share_out_with_lookahead(const ThreadPool& pool, int64_t workers, int64_t items,
-                              const Work& work) {
+                              const Work& work, int64_t outsized_items = 0) {
   constexpr int64_t kLateItemsPerWorker = 3;
-  const int64_t early_items = workers <= 1 ? items : items - kLateItemsPerWorker * workers;
+  const Range looking_ahead =
+      workers <= 1 ? Range{0, items}
+                   : Range{larger(workers, outsized_items), items - kLateItemsPerWorker * workers};
   std::atomic<int64_t> next{workers <= 1 ? 1 : workers};
   const auto claim = [&] {
     const int64_t item = next.fetch_add(1, std::memory_order_relaxed);
@@ -35,9 +38,9 @@ void share_out_with_lookahead(const ThreadPool& pool, int64_t workers, int64_t i
   const auto drain = [&](int64_t worker) {
     const FlushDenormals flush;
     // The first items are the costliest, so each worker gets one before any claims a second.
-    bool first = workers > 1;
-    for (int64_t item = worker < items ? worker : kNoItem; item != kNoItem; first = false) {
-      const int64_t upcoming = !first && item < early_items ? claim() : kNoItem;
+    for (int64_t item = worker < items ? worker : kNoItem; item != kNoItem;) {
+      const bool looks_ahead = looking_ahead.begin <= item && item < looking_ahead.end;
+      const int64_t upcoming = looks_ahead ? claim() : kNoItem;
       work(worker, item, upcoming);
       item = upcoming == kNoItem ? claim() : upcoming;
     }
@@ -51,11 +54,12 @@ void share_out_with_lookahead(const ThreadPool& pool, int64_t workers, int64_t i
       &drain);
 }
 
-// The same for work(worker, item).
+// The same for work(worker, item), without any early claims.
 template <class Work>
 void share_out(const ThreadPool& pool, int64_t workers, int64_t items, const Work& work) {
-  share_out_with_lookahead(pool, workers, items,
-                           [&](int64_t worker, int64_t item, int64_t) { work(worker, item); });
+  share_out_with_lookahead(
+      pool, workers, items, [&](int64_t worker, int64_t item, int64_t) { work(worker, item); },
+      items);
 }
 
 }  // namespace sdpa::cpu
