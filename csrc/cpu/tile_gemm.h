@@ -11,6 +11,7 @@ template <class Tiles>
 class TileMultiplier {
   static constexpr int kSide = 16;
   static_assert(kLanes<float> == kSide, "a tile's row must be one vector");
+  static constexpr int kRegisters = 8;
   static constexpr int kLeft = 4, kRight = 6;  // The operands' first registers.
 
  public:
@@ -25,11 +26,15 @@ class TileMultiplier {
         uint16_t row_bytes[16] = {};
         uint8_t rows[16] = {};
       } config;
-      for (int tile = 0; tile < 8; ++tile)
-        config.row_bytes[tile] = kVectorBytes, config.rows[tile] = kSide;
+      for (int tile = 0; tile < kRegisters; ++tile) {
+        config.row_bytes[tile] = kVectorBytes;
+        config.rows[tile] = kSide;
+      }
       Tiles::configure(&config);
     }
     ~Session() { Tiles::release(); }
+    Session(const Session&) = delete;
+    Session& operator=(const Session&) = delete;
   };
 
   static void run(const Product<float, Pair>& product, Prefetcher& prefetcher) {
