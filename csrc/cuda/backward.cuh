@@ -7,10 +7,9 @@
 // tiles of keys and its own copy of the sums, so that the order of every addition is fixed.
 #pragma once
 
-#include "cuda/bounds.cuh"
+#include "cuda/assignment.cuh"
 #include "cuda/copies.cuh"
 #include "cuda/dropout.cuh"
-#include "cuda/mask.cuh"
 #include "cuda/products.cuh"
 #include "cuda/query_sums.cuh"
 #include "cuda/traits.cuh"
@@ -23,6 +22,7 @@ struct BackwardShared {
   typename T::QueryTile query[2], grad_out;  // The next queries arrive while these are in use.
   SharedTile<typename T::Element, T::kQueryTile, T::kKeyTile> weights, grad_scores;
   RowTerms row_terms[T::kQueryTile];
+  Assignment assignment;
 };
 
 template <class T>
@@ -37,11 +37,12 @@ class BackwardBlock {
         params_(arguments.params),
         plan_(arguments.plan),
         shared_(*reinterpret_cast<BackwardShared<T>*>(shared_memory)),
-        work_(plan_),
-        sequence_(params_, work_.sequence),
-        mask_(sequence_) {}
+        work_(shared_.assignment.work),
+        sequence_(shared_.assignment.sequence),
+        mask_(shared_.assignment.mask) {}
 
   CUTE_DEVICE void run() {
+    shared_.assignment.fill(params_, plan_);
     if (!sequence_.is_sound) return;
     CUTE_NO_UNROLL
     for (int first_key = work_.tile * T::kKeyTile; first_key < mask_.keys;
@@ -65,8 +66,7 @@ class BackwardBlock {
                                  GradKey& grad_value) {
     const int end_head = work_.first_head + plan_.heads_per_run;
     HeadRow tile{work_.first_head, begin_row};
-    load_keys(shared_.key, params_.key, work_.key_head, first_key);
-    load_keys(shared_.value, params_.value, work_.value_head, first_key);
+    load_keys_and_values(first_key);
     load_rows(shared_.query[0], params_.query, tile);
     load_upstream(tile);
 
@@ -137,19 +137,17 @@ class BackwardBlock {
     grads.round_into(shared_.grad_scores);
   }
 
-  CUTE_DEVICE RowIndex key_index(int head, int key) const {
-    return {sequence_.key_batch, head, sequence_.first_key + key};
-  }
-
-  CUTE_DEVICE void load_keys(typename T::KeyTile& target, const TensorView& source, int head,
-                             int first_key) {
-    load_async<T::kThreads>(target, mask_.keys - first_key, source, key_index(head, first_key));
+  CUTE_DEVICE void load_keys_and_values(int first_key) {
+    const Assignment& own = shared_.assignment;
+    load_async<T::kThreads>(shared_.key, mask_.keys, own.keys, first_key, params_.key.row_stride);
+    load_async<T::kThreads>(shared_.value, mask_.keys, own.values, first_key,
+                            params_.value.row_stride);
   }
 
   CUTE_DEVICE void load_rows(typename T::QueryTile& target, const TensorView& source,
                              HeadRow tile) {
-    load_async<T::kThreads>(target, mask_.rows - tile.row, source,
-                            {sequence_.query_batch, tile.head, sequence_.first_row + tile.row});
+    const auto* start = source.at<uint16_t>(sequence_.query_batch, tile.head, sequence_.first_row);
+    load_async<T::kThreads>(target, mask_.rows, start, tile.row, source.row_stride);
   }
 
   CUTE_DEVICE void load_upstream(HeadRow tile) {
@@ -165,17 +163,18 @@ class BackwardBlock {
   CUTE_DEVICE void write_gradient(GradKey& gradient, float factor, typename T::KeyTile& staging,
                                   const TensorView& target, int first_key) {
     gradient.scale(factor);
-    store_rows(gradient, staging, mask_.keys - first_key, target,
-               [&](int key) { return key_index(work_.run, first_key + key); });
+    store_rows(gradient, staging, mask_.keys - first_key, target, [&](int key) {
+      return RowIndex{sequence_.key_batch, work_.run, sequence_.first_key + first_key + key};
+    });
   }
 
   const BackwardArguments& arguments_;
   const BackwardParams& params_;
   const Plan& plan_;
   BackwardShared<T>& shared_;
-  const Work work_;
-  const CheckedSequence sequence_;
-  const Mask mask_;
+  const Work& work_;
+  const CheckedSequence& sequence_;
+  const Mask& mask_;
 };
 
 template <class T>

@@ -25,28 +25,36 @@ struct ChunkOwner {
   const int row = threadIdx.x / kThreadsPerRow, column = threadIdx.x % kThreadsPerRow * kChunk;
 };
 
-// Starts loading a tile whose row i is at `row_address(i)`. Rows from `rows` on become zeros, so
-// that nothing past a sequence's end, which may be NaN, meets a weight of zero.
-template <int kThreads, class Tile, class RowAddress>
-CUTE_DEVICE void load_async(Tile& tile, int rows, RowAddress row_address) {
+// Starts loading a tile. `address_of(row)` is asked for each of the thread's rows in turn. Rows
+// from `rows` on become zeros: what lies past a sequence's end may be NaN, and 0 * NaN is too.
+template <int kThreads, class Tile, class AddressOf>
+CUTE_DEVICE void gather_async(Tile& tile, int rows, AddressOf address_of) {
   using Owner = ChunkOwner<kThreads, Tile>;
   const Owner owner;
   const auto cursor = tile.cursor(owner.row, owner.column);
   CUTE_UNROLL
   for (int step = 0; step < Tile::kRows; step += Owner::kRowsAtOnce) {
-    const typename Tile::Element* source = row_address(owner.row + step) + owner.column;
+    const uint16_t* source = address_of(owner.row + step) + owner.column;
     CUTE_UNROLL
     for (int panel = 0; panel < Tile::kColumns; panel += Tile::kPanel) {
-      copy_async(&cursor.template at<char>(step, panel), source + panel, owner.row < rows - step);
+      copy_async(&cursor.template at<char>(step, panel), source + panel, step < rows - owner.row);
     }
   }
 }
 
-// The same for the rows of one head from `first` on.
+// The same from `first_row` of `rows` evenly spaced ones. One moving pointer keeps the compiler
+// from holding an offset for each row in registers.
 template <int kThreads, class Tile>
-CUTE_DEVICE void load_async(Tile& tile, int rows, const TensorView& tensor, RowIndex first) {
-  const auto* start = first.in<typename Tile::Element>(tensor);
-  load_async<kThreads>(tile, rows, [&](int row) { return start + row * tensor.row_stride; });
+CUTE_DEVICE void load_async(Tile& tile, int rows, const uint16_t* row_zero, int first_row,
+                            int row_stride) {
+  using Owner = ChunkOwner<kThreads, Tile>;
+  const unsigned row = first_row + Owner().row, row_bytes = row_stride * sizeof(uint16_t);
+  const char* next = reinterpret_cast<const char*>(row_zero) + uint64_t{row} * row_bytes;
+  gather_async<kThreads>(tile, rows - first_row, [&](int) {
+    const char* address = next;
+    next += Owner::kRowsAtOnce * row_bytes;
+    return reinterpret_cast<const uint16_t*>(address);
+  });
 }
 
 // Writes the first `rows` rows of `sums`, row i to `row_index(i)` of `target`. 16-bit results pass

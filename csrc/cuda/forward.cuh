@@ -5,10 +5,9 @@
 // that their keys are read once; the keys are split across blocks; and they may lie in pages.
 #pragma once
 
-#include "cuda/bounds.cuh"
+#include "cuda/assignment.cuh"
 #include "cuda/copies.cuh"
 #include "cuda/dropout.cuh"
-#include "cuda/mask.cuh"
 #include "cuda/products.cuh"
 #include "cuda/softmax.cuh"
 #include "cuda/traits.cuh"
@@ -19,11 +18,11 @@ template <class T>
 struct ForwardShared {
   typename T::QueryTile query;
   typename T::KeyTile key, value;
+  Assignment assignment;
 };
 
 template <class T, bool kIsDecode>
 class ForwardBlock {
-  using Element = typename T::Element;
   using Scores = Fragment<T::kQueryTile, T::kKeyTile, T::kWarps, 1>;
   using Out = Fragment<T::kQueryTile, T::kHeadDim, T::kWarps, 1>;
   using Softmax = OnlineSoftmax<Out::kOwnRows>;
@@ -33,14 +32,13 @@ class ForwardBlock {
       : params_(arguments.params),
         plan_(arguments.plan),
         shared_(*reinterpret_cast<ForwardShared<T>*>(shared_memory)),
-        work_(plan_),
-        sequence_(params_, work_.sequence),
-        mask_(sequence_),
-        // Under a causal mask the last tiles have the most to do, so they start first.
-        first_folded_((plan_.tiles - 1 - work_.tile) * T::kQueryTile) {}
+        work_(shared_.assignment.work),
+        sequence_(shared_.assignment.sequence),
+        mask_(shared_.assignment.mask) {}
 
   CUTE_DEVICE void run() {
-    if (first_folded_ >= sequence_.rows * fold()) return;
+    shared_.assignment.fill(params_, plan_);
+    if (first_folded() >= sequence_.rows * fold()) return;
     if (!sequence_.is_sound) return write_not_a_number();
     const Range tiles = own_key_tiles();
     if (kIsDecode && sequence_.pages && !has_sound_pages(tiles)) return write_not_a_number();
@@ -55,12 +53,12 @@ class ForwardBlock {
   // Values arrive while the scores are computed, and the next keys while the values are used.
   CUTE_DEVICE void attend(int begin_key, int end_key, Out& out, Softmax& softmax) {
     load_queries();
-    load_keys(shared_.key, params_.key, work_.key_head, begin_key);
+    load_keys(begin_key);
     CUTE_NO_UNROLL
     for (int first_key = begin_key; first_key < end_key; first_key += T::kKeyTile) {
       cute::cp_async_wait<0>();
       __syncthreads();  // The keys are here, and the last values are done with.
-      load_keys(shared_.value, params_.value, work_.value_head, first_key);
+      load_values(first_key);
 
       Scores scores;
       add_product(scores, shared_.query, transposed(shared_.key));
@@ -68,7 +66,7 @@ class ForwardBlock {
       cute::cp_async_wait<0>();
       __syncthreads();  // The values are here, and the keys are done with.
       const int next_key = first_key + T::kKeyTile;
-      if (next_key < end_key) load_keys(shared_.key, params_.key, work_.key_head, next_key);
+      if (next_key < end_key) load_keys(next_key);
 
       if constexpr (T::kHasOptions) make_logits(scores, first_key);
       if (!mask_.shows_all(place(0).row, last_row(), first_key, T::kKeyTile)) {
@@ -104,9 +102,11 @@ class ForwardBlock {
 
   // The tile's rows count through (row, head of the run), the head fastest.
   CUTE_DEVICE int fold() const { return kIsDecode ? plan_.heads_per_run : 1; }
-  CUTE_DEVICE int rows_left() const { return mask_.rows * fold() - first_folded_; }
+  // Under a causal mask the last tiles have the most to do, so they start first.
+  CUTE_DEVICE int first_folded() const { return (plan_.tiles - 1 - work_.tile) * T::kQueryTile; }
+  CUTE_DEVICE int rows_left() const { return mask_.rows * fold() - first_folded(); }
   CUTE_DEVICE HeadRow place(int tile_row) const {
-    const unsigned folded = first_folded_ + tile_row;
+    const unsigned folded = first_folded() + tile_row;
     return {work_.first_head + static_cast<int>(folded % fold()),
             static_cast<int>(folded / fold())};
   }
@@ -140,24 +140,31 @@ class ForwardBlock {
   }
 
   CUTE_DEVICE void load_queries() {
-    load_async<T::kThreads>(shared_.query, rows_left(), [&](int row) {
-      return query_index(place(row)).template in<Element>(params_.query);
+    gather_async<T::kThreads>(shared_.query, rows_left(), [&](int row) {
+      return query_index(place(row)).template in<uint16_t>(params_.query);
     });
   }
 
-  CUTE_DEVICE void load_keys(typename T::KeyTile& tile, const TensorView& source, int head,
-                             int first_key) {
-    const int keys = mask_.keys - first_key;
-    if (kIsDecode && sequence_.pages) {
-      const unsigned page_size = params_.keys, first_slot = sequence_.first_key + first_key;
-      load_async<T::kThreads>(tile, keys, [&](int key) {
-        const unsigned slot = first_slot + min(key, keys - 1);
-        return source.at<Element>(sequence_.pages[slot / page_size], head, slot % page_size);
-      });
-    } else {
-      load_async<T::kThreads>(tile, keys, source,
-                              {sequence_.key_batch, head, sequence_.first_key + first_key});
+  CUTE_DEVICE void load_keys(int first_key) {
+    load_slots(shared_.key, params_.key, shared_.assignment.keys, first_key);
+  }
+
+  CUTE_DEVICE void load_values(int first_key) {
+    load_slots(shared_.value, params_.value, shared_.assignment.values, first_key);
+  }
+
+  CUTE_DEVICE void load_slots(typename T::KeyTile& tile, const TensorView& source,
+                              const uint16_t* start, int first_key) {
+    if (!kIsDecode || !sequence_.pages) {
+      return load_async<T::kThreads>(tile, mask_.keys, start, first_key, source.row_stride);
     }
+    const int keys = mask_.keys - first_key;
+    const unsigned page_size = params_.keys, first_slot = sequence_.first_key + first_key;
+    gather_async<T::kThreads>(tile, keys, [&](int key) {
+      const unsigned slot = first_slot + min(key, keys - 1);
+      return start + sequence_.pages[slot / page_size] * source.batch_stride +
+             slot % page_size * source.row_stride;
+    });
   }
 
   CUTE_DEVICE void write_results(Out& out, Softmax& softmax) {
@@ -184,7 +191,7 @@ class ForwardBlock {
     if (threadIdx.x >= T::kQueryTile) return;
     const int64_t end = sequence_.rows * fold(), stride = plan_.tiles * T::kQueryTile;
     CUTE_NO_UNROLL
-    for (int64_t row = threadIdx.x; first_folded_ + row < end; row += stride) {
+    for (int64_t row = threadIdx.x; first_folded() + row < end; row += stride) {
       const RowIndex index = result_index(place(row));
       *index.in<float>(params_.row_max) = *index.in<float>(params_.row_sum) = NAN;
       CUTE_NO_UNROLL
@@ -197,10 +204,9 @@ class ForwardBlock {
   const ForwardParams& params_;
   const Plan& plan_;
   ForwardShared<T>& shared_;
-  const Work work_;
-  const CheckedSequence sequence_;
-  const Mask mask_;
-  const int first_folded_;
+  const Work& work_;
+  const CheckedSequence& sequence_;
+  const Mask& mask_;
 };
 
 template <class T, bool kIsDecode>

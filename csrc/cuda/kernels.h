@@ -14,6 +14,9 @@ constexpr int kChunk = 8;       // The 16-bit elements in one 128-bit access.
 // Positions within a sequence are 32-bit. Below this, the sum of two cannot overflow.
 constexpr int kLongestSequence = (1 << 30) - 1024;
 
+// Likewise the distance between the rows that one thread loads, which are at most 64 apart.
+constexpr int kLongestRowStride = 1 << 24;
+
 // How a call is dealt to thread blocks: (sequence, run of heads, tile, split), the last fastest.
 // The heads of a run share one key head and one value head.
 struct Plan {

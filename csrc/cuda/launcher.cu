@@ -106,7 +106,9 @@ TensorView Launcher::loadable(const TensorView& tensor, Extent extent, Dtype dty
   const bool is_aligned =
       reinterpret_cast<uintptr_t>(tensor.data) % sizeof(uint4) == 0 &&
       (tensor.batch_stride | tensor.head_stride | tensor.row_stride) % kChunk == 0;
-  if (is_aligned && tensor.column_stride == 1 && tensor.dtype == dtype) return tensor;
+  const bool has_short_strides =
+      tensor.column_stride == 1 && tensor.row_stride <= kLongestRowStride;
+  if (is_aligned && has_short_strides && tensor.dtype == dtype) return tensor;
   const int64_t row_bytes =
       extent.columns * (dtype == Dtype::kFloat32 ? sizeof(float) : sizeof(Half));
   const TensorView copy = extent.view(scratch(extent.all_rows() * row_bytes, false), dtype);

@@ -17,8 +17,8 @@ class Mask {
 
   // Whether each row from `first_row` to `last_row` sees a whole tile of keys. Most tiles are so.
   CUTE_DEVICE bool shows_all(int first_row, int last_row, int first_key, int key_tile) const {
-    return last_row < rows && last_row + begin_ <= first_key &&
-           first_key + key_tile <= min(first_row + end_, keys);
+    return (last_row < rows) & (last_row + begin_ <= first_key) &
+           (first_key + key_tile <= min(first_row + end_, keys));
   }
 
   // `row_of(r)` is the sequence's row for the thread's r-th.
@@ -38,14 +38,14 @@ class Mask {
     }
   }
 
-  const int rows, keys;
+  int rows, keys;
 
  private:
   static CUTE_DEVICE int narrow(int64_t distance) {
     return larger(-kLongestSequence, smaller(distance, kLongestSequence));
   }
 
-  const int begin_, end_;
+  int begin_, end_;
 };
 
 }  // namespace sdpa::cuda

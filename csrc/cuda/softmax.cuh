@@ -32,25 +32,25 @@ struct OnlineSoftmax {
   template <class Scores, class Out>
   CUTE_DEVICE void update(Scores& scores, Out& out, float unit) {
     const float to_log2 = unit * kLog2E;
+    float rescale[kOwnRows];
+    bool has_risen = false;
     CUTE_UNROLL
     for (int r = 0; r < kOwnRows; ++r) {
       float new_max = row_max[r];
       CUTE_UNROLL
       for (const float score : scores.values[r]) new_max = fmaxf(new_max, score);
       new_max = max_lanes(new_max);
-
-      const float shift = exponent_shift(new_max);
-      const float rescale = exp2f((row_max[r] - shift) * to_log2);
+      has_risen |= new_max > row_max[r];
+      rescale[r] = exp2f((row_max[r] - exponent_shift(new_max)) * to_log2);
       row_max[r] = new_max;
-      row_sum[r] *= rescale;
-      CUTE_UNROLL
-      for (float& value : out.values[r]) value *= rescale;
-      CUTE_UNROLL
-      for (float& score : scores.values[r]) {
-        score = exp2f((score - shift) * to_log2);
-        row_sum[r] += score;
-      }
+      row_sum[r] *= rescale[r];
     }
+    // After the first few tiles, a maximum seldom rises.
+    if (has_risen) out.for_each([&](float& value, int r, int) { value *= rescale[r]; });
+    scores.for_each([&](float& score, int r, int) {
+      score = exp2f((score - exponent_shift(row_max[r])) * to_log2);
+      row_sum[r] += score;
+    });
   }
 
   // Completes row r's statistics, as logits and with its sink. Returns what normalises its output.

@@ -1,4 +1,4 @@
-// Where a thread is in its warp and a block in its grid, and sums across lanes.
+// Where a thread is in its warp and block, and sums across lanes.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -44,24 +44,5 @@ template <int kFirstBit = 1, int kEndBit = kQuad>
 CUTE_DEVICE float max_lanes(float value) {
   return across_lanes<kFirstBit, kEndBit>(value, [](float a, float b) { return fmaxf(a, b); });
 }
-
-// This block's share of a plan. The grid has one dimension, since the others end at 65,535.
-struct Work {
-  int sequence, run, tile, split;
-  int first_head, key_head, value_head;
-
-  CUTE_DEVICE explicit Work(const Plan& plan) {
-    unsigned rest = blockIdx.x;
-    split = rest % plan.splits;
-    rest /= plan.splits;
-    tile = rest % plan.tiles;
-    rest /= plan.tiles;
-    run = rest % plan.runs;
-    sequence = rest / plan.runs;
-    first_head = run * plan.heads_per_run;
-    key_head = first_head / plan.key_group;
-    value_head = first_head / plan.value_group;
-  }
-};
 
 }  // namespace sdpa::cuda

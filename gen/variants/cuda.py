@@ -26,8 +26,8 @@ TILINGS: dict[str, dict[int, tuple[Tiling, ...]]] = {
     "decode": {
         32: (Tiling(64, 128, 4),),
         64: (Tiling(64, 128, 4),),
-        96: (Tiling(64, 64, 4),),
-        128: (Tiling(64, 64, 4),),
+        96: (Tiling(64, 128, 4),),
+        128: (Tiling(64, 128, 4),),
         192: (Tiling(64, 64, 4),),
         256: (Tiling(64, 64, 4),),
     },

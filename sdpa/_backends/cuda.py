@@ -30,7 +30,7 @@ class Contents:
         if self.ptx is not None and self.ptx <= capability:
             return True
         # Machine code serves later devices of the same major version.
-        return any([capability // 10 * 10 <= built <= capability for built in self.capabilities])
+        return any(capability // 10 * 10 <= built <= capability for built in self.capabilities)
 
 
 def load_library(path: Path) -> Contents | str:

@@ -23,12 +23,15 @@ _MACHINE_FLAGS = ["-mavx2", "-mf16c", "-mfma", "-fcf-protection=none"]
 _KERNEL_FLAGS = ["-O1", "-fno-strict-aliasing", "-ffp-contract=off"]
 
 
+def _toolkit_includes():
+    return [f"-isystem{path}" for path in (TOOLKIT.cutlass, *TOOLKIT.folders("-I"))]
+
+
 def _compile_kernels(build, root, selection, flags=()):
     """The objects of the kernels, their launchers and the emulator; and the include flags."""
     emulator, folder = root / "tests" / "emulator", build.folder / "generated"
     includes = [f"-I{path}" for path in (emulator / "include", emulator, root / "csrc")]
-    for path in (TOOLKIT.cutlass, *TOOLKIT.folders("-I")):
-        includes += ["-isystem", str(path)]
+    includes += _toolkit_includes()
 
     # The headers take longer than a file's kernels do, so few files include all the others.
     texts = cuda_sources(folder, selection)
@@ -74,3 +77,11 @@ def driver_program(sanitizer, selection):
         objects, includes = _compile_kernels(build, root, selection, flags)
         objects += build.compile([Source(root / "tests/emulator/driver.cpp")], includes + flags)
         return build.link("driver", objects, [*flags, "-pthread"])
+
+
+def layouts_program():
+    """layouts.cpp, which sees CuTe's real headers."""
+    with cached_build("layouts") as (build, root):
+        sources = [Source(root / "tests/emulator" / n) for n in ("layouts.cpp", "instructions.cpp")]
+        flags = [*_toolkit_includes(), *_MACHINE_FLAGS, "-O0"]
+        return build.link("layouts", build.compile(sources, flags))

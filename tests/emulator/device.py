@@ -80,11 +80,11 @@ def unchecked(table, values):
 
     @_Hook
     def overwrite():
-        table.numpy()[...] = values
+        table.numpy()[...] = values  # Through NumPy, so that autograd sees no change.
 
     library.emulator_after_checks(overwrite)
     try:
         yield
     finally:
         library.emulator_after_checks(None)
-        table.copy_(original)
+        table.numpy()[...] = original
