@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from sdpa.distributed._errors import peer_error
 # gloo matches messages by tag, so ours never meet the application's.
 _DATA_TAG = 0x5D9A
 ROLL_CALL_TAG = _DATA_TAG + 1
+_BACKENDS_OWN_TIMEOUT = timedelta(0)
 
 Message = tuple[int, Tensor]  # (the peer's rank in the group, a contiguous tensor)
 
@@ -30,6 +32,7 @@ class _Transfer:
     started: float = field(default_factory=time.perf_counter)
     works: Sequence[dist.Work] = ()
     failure: RuntimeError | None = None
+    timeout: timedelta = _BACKENDS_OWN_TIMEOUT
 
 
 class Channel:
@@ -116,7 +119,11 @@ class Channel:
             for kind, peer, tensor in messages
         ]
         events = [self._event(kind, self.global_rank(peer), data) for kind, peer, data in messages]
-        return _start(events, partial(dist.batch_isend_irecv, calls))
+        transfer = _start(events, partial(dist.batch_isend_irecv, calls))
+        backend = self.group._get_backend(messages[0][2].device)
+        if backend.name() == "gloo":  # Its messages miss later changes to the group's timeout.
+            transfer.timeout = backend.options._timeout
+        return transfer
 
     def _event(self, kind: str, peer: int | None, data: Tensor) -> _hooks.CollectiveEvent:
         name = self.group.group_name
@@ -143,7 +150,7 @@ def _start(events: list[_hooks.CollectiveEvent], start: Callable[[], Any]) -> _T
 def _wait(transfer: _Transfer) -> RuntimeError | None:
     try:
         for work in transfer.works:
-            work.wait()
+            work.wait(transfer.timeout)
     except RuntimeError as failure:
         transfer.failure = failure
     error = transfer.failure

@@ -112,14 +112,18 @@ class _Plan:
         )
 
 
-def _forward(op: OpOverload, _: Any, arguments: Sequence[Any], __: Any) -> tuple[Tensor, ...]:
+def _forward(
+    cls: type, op: OpOverload, types: Any, arguments: Any, kwargs: Any
+) -> tuple[Tensor, ...]:
     plan = _Plan(Problem(*arguments), arguments)
     results = op(*plan.local_problem().arguments())
     models = op(*_on_meta(arguments))
     return tuple(plan.whole(*pair, _BOTH) for pair in zip(results, models, strict=True))
 
 
-def _backward(op: OpOverload, _: Any, inputs: Sequence[Any], __: Any) -> tuple[Tensor, ...]:
+def _backward(
+    cls: type, op: OpOverload, types: Any, inputs: Any, kwargs: Any
+) -> tuple[Tensor, ...]:
     upstream, needs_mask_grad, problem = inputs[:5], inputs[5], Problem(*inputs[6:])
     plan = _Plan(problem, inputs)
     local_upstream = [plan.local(tensor, _BOTH) for tensor in upstream]

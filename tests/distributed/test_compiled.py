@@ -1,0 +1,117 @@
+"""Whole graphs under Inductor, and export."""
+
+import io
+import re
+from contextlib import contextmanager
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
+
+from sdpa import distributed
+from sdpa.distributed import TensorParallelAttention, shard, sharded_decode, unshard
+from tests import oracle
+from tests.compare import assert_close, leaf, randn
+from tests.distributed import layers
+from tests.distributed.support import FORMS, HEADS, assert_like_one_process, every_option, on_ranks
+from tests.inputs import qkv
+
+
+@contextmanager
+def compiler(**options):
+    """Gives a `compile`, and the graphs that it makes, which must be the same on every rank."""
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("inductor")
+    # Inductor's own generator would draw another seed than the oracle's.
+    with torch._inductor.config.patch(fallback_random=True):
+        yield partial(torch.compile, backend=counter, fullgraph=True, **options), counter.graphs
+    by_rank = [None] * dist.get_world_size()
+    code = [graph.print_readable(print_output=False) for graph in counter.graphs]
+    dist.all_gather_object(by_rank, [re.sub(r"0x\w+", "", text) for text in code])
+    assert counter.graphs and all(each == by_rank[0] for each in by_rank)
+
+
+def checkpointed(function):
+    return lambda *tensors, **options: checkpoint(
+        function, *tensors, use_reentrant=False, **options
+    )
+
+
+# The graphs of the forms that keep their rows are the same at any size, so a cache serves them.
+@pytest.mark.parametrize(
+    ("form", "ranks"),
+    [
+        *[("ring_attention", ranks) for ranks in (2, 3, 4)],
+        *[(form, 3) for form in FORMS[1:]],
+        *[pytest.param(form, n, marks=pytest.mark.slow) for form in FORMS[1:] for n in (2, 4)],
+    ],
+)
+def test_a_checkpointed_form_equals_one_process(ranks, form):
+    inputs = qkv(16 * ranks, 16 * ranks, heads=HEADS, kv_heads=2)
+    with compiler() as (compile, _):
+        attend = compile(checkpointed(getattr(distributed, form)))
+        assert_like_one_process(attend, inputs, **every_option())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("form", FORMS)
+def test_one_graph_serves_every_length(ranks, form):
+    def attend(*whole):
+        shards = [shard(tensor, 2) for tensor in whole]
+        return unshard(getattr(distributed, form)(*shards, causal=True), 2)
+
+    with compiler(dynamic=True) as (compile, graphs):
+        compiled = compile(attend)
+        for length in (24, 40, 72):
+            inputs = [leaf(tensor) for tensor in qkv(length, length, heads=4)]
+            got, want = compiled(*inputs), oracle.attention(*inputs, causal=True)
+            assert_close(got, want)
+            grads = [torch.autograd.grad(out.square().sum(), inputs) for out in (got, want)]
+            for pair in zip(*grads, strict=True):
+                assert_close(*pair)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("ranks", [2, *[pytest.param(n, marks=pytest.mark.slow) for n in (3, 4)]])
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_the_checkpointed_layer_equals_one_process(ranks, sequence_parallel):
+    with compiler() as (compile, _):
+        layers.assert_layer_like_one_process(
+            sequence_parallel, lambda layer: compile(checkpointed(layer)), **every_option(24)
+        )
+
+
+@on_ranks(3)
+def test_decode(ranks):
+    query, key, value = qkv(2, 8 * ranks)
+    own = [tensor.chunk(ranks, 2)[dist.get_rank()].contiguous() for tensor in (key, value)]
+    with compiler() as (compile, graphs):
+        step = compile(sharded_decode)
+        for total in (19, 20):
+            filled = torch.tensor([min(total - 8 * dist.get_rank(), 8)], dtype=torch.int32)
+            want = oracle.attention(query, key[:, :, :total], value[:, :, :total], causal=True)
+            assert_close(step(query, *own, cache_seqlens=filled, causal=True), want)
+    assert len(graphs) == 1
+
+
+class _Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = TensorParallelAttention(8, 2, sequence_parallel=True)
+
+    def forward(self, x):
+        heads = self.layer(shard(x, 1), causal=True)[:, None]
+        return unshard(distributed.ring_attention(heads, heads, heads, causal=True), 2)
+
+
+@on_ranks(2)
+def test_an_exported_program_reloads_and_has_gradients(ranks):
+    model, x, file = _Model(), leaf(randn(2, 12, 8)), io.BytesIO()
+    torch.export.save(torch.export.export(model, (x.detach(),)), file)
+    file.seek(0)
+    got, want = torch.export.load(file).module()(x), model(x)
+    assert_close(got, want)
+    assert_close(*[torch.autograd.grad(out.square().sum(), x)[0] for out in (got, want)])

@@ -1,0 +1,66 @@
+"""Memory falls with the number of ranks, and does not grow with the number of steps."""
+
+import ctypes
+import gc
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sdpa.distributed import TensorParallelAttention, ring_attention, shard
+from tests.compare import leaf, randn
+from tests.distributed.support import on_ranks
+from tests.inputs import qkv
+
+
+def peak_tensor_bytes(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def resident_bytes():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+@on_ranks(4)
+def test_a_ranks_peak_depends_only_on_its_shard(ranks):
+    """So at a given length it falls as 1 / ranks."""
+    inputs, three = [leaf(tensor) for tensor in qkv(256, 256, 64)], dist.new_group([0, 1, 2])
+
+    def peak(group):
+        def step():
+            torch.autograd.grad(ring_attention(*inputs, causal=True, group=group).sum(), inputs)
+
+        return peak_tensor_bytes(step)
+
+    with_four = peak(None)
+    assert with_four < 16 * inputs[0].nbytes
+    if dist.get_rank() < 3:
+        assert with_four <= 1.05 * peak(three)
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
+@on_ranks(2)
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_no_growth_over_200_steps(ranks, compiled):
+    layer, x = TensorParallelAttention(64, 2, sequence_parallel=True), leaf(randn(16, 32, 64))
+
+    def forward(x):
+        heads = layer(shard(x, 1), causal=True)[:, None]
+        return ring_attention(heads, heads, heads, causal=True)
+
+    def run(steps):
+        for _ in range(steps):
+            function(x).sum().backward()
+        return resident_bytes()
+
+    function = torch.compile(forward, fullgraph=True) if compiled else forward
+    before = run(10)
+    one_buffer_a_step = 200 * x.nbytes // ranks
+    assert run(200) - before < one_buffer_a_step / 8
