@@ -26,7 +26,11 @@ class Drawing {
     storage_ = one_of({Storage::kDense, Storage::kDense, Storage::kDense, Storage::kPacked,
                        Storage::kPacked, Storage::kCache, Storage::kPaged});
     problem_.threads = one_of<int64_t>({1, 2, 3, between(4, 16), between(17, 63), 64});
-    draw_sizes(one_in(3) ? most_work : most_work / 20);
+    if (one_in(5)) {
+      draw_long_sizes(most_work);
+    } else {
+      draw_sizes(one_in(3) ? most_work : most_work / 20);
+    }
     place_rows();
     place_keys();
     problem_.differentiated =
@@ -82,6 +86,16 @@ class Drawing {
       work = double(params_.sequences) * params_.heads * (rows_ + 8) * (keys_ + 8) *
              (params_.key_dim + params_.value_dim + 32);
     }
+  }
+
+  // One long, narrow head, whose rows and keys the threads must share out.
+  void draw_long_sizes(double most_work) {
+    params_.sequences = params_.heads = params_.key_heads = params_.value_heads = 1;
+    params_.key_dim = between(1, 9);
+    params_.value_dim = between(1, 9);
+    const int64_t longest = std::sqrt(most_work / 32);
+    rows_ = between(longest / 2, longest);
+    keys_ = between(longest / 2, longest);
   }
 
   int64_t ragged(int64_t most) { return one_of({most, between(0, most), between(0, most) / 8}); }
@@ -241,9 +255,9 @@ class Drawing {
 
   void draw_options() {
     params_.scale = one_of({1.0, 1.0, 1.0, 4.0, -1.0, 0.0}) / std::sqrt(params_.key_dim + 1);
-    if (one_in(3)) params_.window.left = length() / 2;
-    if (one_in(2)) params_.window.right = one_in(2) ? 0 : length() / 2;
-    if (one_in(4)) params_.window.diagonal = between(-150, 150);
+    if (one_in(3)) params_.window.left = between(0, keys_ / 2);
+    if (one_in(2)) params_.window.right = one_in(2) ? 0 : between(0, keys_ / 2);
+    if (one_in(4)) params_.window.diagonal = between(-rows_ / 2, keys_);
     params_.window.bottom_right = one_in(2);
     if (one_in(4)) params_.softcap = one_of({0.5, 5.0, 50.0});
     if (one_in(4)) params_.num_splits = one_of({1, 2, 7, 1000});
