@@ -30,7 +30,7 @@ NVCC_FLAGS = (
     "-Xfatbin=-compress-all",
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall,-Wextra",
 )
-_NVCC_BYTES = 1 << 30  # About twice the most that one of our files needs.
+_NVCC_BYTES = 1 << 30  # Our largest file needs under half of this.
 
 _RULES = """\
 rule compile

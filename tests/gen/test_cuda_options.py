@@ -3,12 +3,13 @@
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from gen import cuda_options, ninja
-from gen.cuda_options import Architectures
+from gen.cuda_options import Architectures, visible_capabilities
 from gen.variants.cuda import Selection
 from gen.variants.dtypes import BFLOAT16
 
@@ -86,6 +87,24 @@ def test_the_list_outranks_the_visible_gpus(monkeypatch, machine):
     assert cuda_options.chosen_architectures() == Architectures((89,), keeps_ptx=True)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6")
     assert cuda_options.chosen_architectures() == Architectures((86,))
+
+
+def test_the_driver_is_asked_for_each_gpu(monkeypatch):
+    gpus = [(9, 0), (8, 6), (9, 0)]
+
+    def answer(pointer, value):
+        pointer._obj.value = value
+        return 0
+
+    driver = SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDeviceGetCount=lambda pointer: answer(pointer, len(gpus)),
+        cuDeviceGetAttribute=lambda pointer, which, gpu: answer(pointer, gpus[gpu][which - 75]),
+    )
+    monkeypatch.setattr("ctypes.CDLL", lambda name: driver)
+    assert visible_capabilities() == (86, 90)
+    driver.cuInit = lambda flags: 100  # CUDA_ERROR_NO_DEVICE
+    assert visible_capabilities() == ()
 
 
 def test_a_subset_of_variants(monkeypatch):
