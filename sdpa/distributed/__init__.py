@@ -1,5 +1,6 @@
 """Attention across processes and machines, on `torch.distributed`. See docs/distributed.md."""
 
+from sdpa.distributed import _placed  # noqa: F401  (an exported program may need its operators)
 from sdpa.distributed._attention import all_gather_attention, all_to_all_attention, ring_attention
 from sdpa.distributed._collectives import shard, unshard
 from sdpa.distributed._decode import sharded_decode

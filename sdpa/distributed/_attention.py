@@ -36,7 +36,7 @@ def ring_attention(
     """This rank's shard of `sdpa.attention` over the whole sequence, from its shards of the inputs.
 
     Keys and values travel round the ring of ranks while the previous ones are used, so no rank
-    holds more than two shards of them. It takes every option of `sdpa.attention` but `mask`.
+    holds more than two shards besides its own. It takes all of `sdpa.attention`'s options but `mask`.
     """
     return _keeping_rows("ring_attention", ring_forward, query, key, value, group, options)
 

@@ -3,6 +3,8 @@
 Shards of the batch or of the heads stay where they are, and each rank runs the operator on its own.
 Any other placement is replicated first. The rule is a dispatch rule and not `register_sharding`,
 which cannot give a shard its dropout offsets, and whose cache ignores some scalar arguments.
+
+The rank stays inside operators: the compile cache, which ranks share, does not key on it.
 """
 
 from collections.abc import Sequence
@@ -13,11 +15,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from sdpa._layout import in_order_of
 from sdpa._ops import BACKWARD_OF
 from sdpa._problem import Problem
+from sdpa.distributed._collectives import shard_op
+from sdpa.distributed._placed import placed_backward, placed_forward
 
 _BATCH, _HEADS = 0, 1
 
@@ -46,19 +49,20 @@ class _Plan:
             axis = placement.dim if type(placement) is Shard else None
             self.splits.append(axis if self._can_split(axis) else None)
 
-    def local_problem(self) -> Problem:
+    def run(self, op: OpOverload, placed_op: Any, *leading: Any) -> list[Tensor]:
+        """`op` on this rank's part of the problem."""
         problem = self.problem
         tensors = {
             name: self.local(getattr(problem, name), axes) for name, axes in _ARGUMENT_AXES.items()
         }
-        local = replace(problem, **tensors)
-        if problem.dropout_p:
-            _, corner = compute_local_shape_and_global_offset(
-                problem.query.shape, self.mesh, self._placements(problem.query, _BOTH, Replicate())
-            )
-            local.batch_offset += corner[_BATCH]
-            local.head_offset += corner[_HEADS]
-        return local
+        arguments = (*leading, *replace(problem, **tensors).arguments())
+        if not problem.dropout_p:
+            return list(op(*arguments))
+        groups = [
+            [self._group_name(at) for at, split in enumerate(self.splits) if split == axis]
+            for axis in (_BATCH, _HEADS)
+        ]
+        return list(placed_op(op.name(), *groups, *problem.query.shape[:2], *arguments))
 
     def local(self, tensor: Tensor | None, axes: Axes) -> Any:
         """This rank's part of `tensor`. A plain tensor counts as replicated."""
@@ -66,12 +70,14 @@ class _Plan:
             return None
         placements = self._placements(tensor, axes, Replicate())
         if not isinstance(tensor, DTensor):
-            if all(placement.is_replicate() for placement in placements):
-                return tensor
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
-        if tuple(tensor.placements) != tuple(placements):
-            tensor = tensor.redistribute(placements=placements)
-        return tensor.to_local()
+        if list(tensor.placements) == placements:
+            return tensor.to_local()
+        if all(each.is_replicate() for each in tensor.placements):
+            local = self._cut_evenly(tensor.to_local(), placements)
+            if local is not None:
+                return local
+        return tensor.redistribute(placements=placements).to_local()
 
     def whole(self, local: Tensor, model: Tensor, axes: Axes) -> DTensor:
         """The result of `model`'s shape and strides. Ranks that share a part each hold a term."""
@@ -81,6 +87,18 @@ class _Plan:
         return DTensor.from_local(
             local, self.mesh, placements, shape=model.shape, stride=model.stride()
         )
+
+    def _cut_evenly(self, tensor: Tensor, placements: Sequence[Placement]) -> Tensor | None:
+        for at, placement in enumerate(placements):
+            if isinstance(placement, Shard):
+                parts = self.mesh.size(at)
+                if tensor.shape[placement.dim] % parts != 0:
+                    return None
+                tensor = shard_op(tensor, placement.dim, False, self._group_name(at), parts)
+        return tensor
+
+    def _group_name(self, mesh_dim: int) -> str:
+        return self.mesh.get_group(mesh_dim).group_name
 
     def _placements(self, tensor: Tensor, axes: Axes, if_shared: Placement) -> list[Placement]:
         placements: list[Placement] = []
@@ -116,7 +134,7 @@ def _forward(
     cls: type, op: OpOverload, types: Any, arguments: Any, kwargs: Any
 ) -> tuple[Tensor, ...]:
     plan = _Plan(Problem(*arguments), arguments)
-    results = op(*plan.local_problem().arguments())
+    results = plan.run(op, placed_forward)
     models = op(*_on_meta(arguments))
     return tuple(plan.whole(*pair, _BOTH) for pair in zip(results, models, strict=True))
 
@@ -127,7 +145,7 @@ def _backward(
     upstream, needs_mask_grad, problem = inputs[:5], inputs[5], Problem(*inputs[6:])
     plan = _Plan(problem, inputs)
     local_upstream = [plan.local(tensor, _BOTH) for tensor in upstream]
-    grads = list(op(*local_upstream, needs_mask_grad, *plan.local_problem().arguments()))
+    grads = plan.run(op, placed_backward, *local_upstream, needs_mask_grad)
     models = op(*_on_meta(inputs))
     for at, name in enumerate(_DIFFERENTIABLE):
         tensor = getattr(problem, name)

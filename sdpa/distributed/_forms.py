@@ -4,7 +4,7 @@ Their schemas are those of docs/ops.md after `(str group_name, str backend)`. Ev
 depends on the rank happens inside them, so every rank compiles the same graph.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -88,9 +88,9 @@ def define_form(name: str, forward: Forward, backward: Backward) -> CustomOpDef:
     return forward_op
 
 
-def prefixed_schema(op: torch._ops.OpOverload) -> str:
+def prefixed_schema(op: torch._ops.OpOverload, prefix: Sequence[str] = _PREFIX) -> str:
     signature = str(op._schema).split("(", 1)[1]
-    return f"({', '.join(_PREFIX)}, {signature}"
+    return f"({', '.join(prefix)}, {signature}"
 
 
 def option_terms(problem: Problem) -> dict[str, object]:
