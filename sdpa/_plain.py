@@ -17,7 +17,8 @@ from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from sdpa import _C, _tally  # noqa: F401  (_C defines the operator)
+from sdpa import _tally
+from sdpa._backends.cpu import CPU
 from sdpa._forcing import forced_name
 
 _PLAIN_FORWARD = torch.ops.sdpa._plain_forward.default
@@ -62,6 +63,7 @@ def attend_if_plain(
         or _profiler_enabled()
         or _tally.current is not None
         or forced_name() not in (None, "cpu")
+        or (CPU.left_to_torch and query.dtype in CPU.left_to_torch)
     ):
         return None
     try:

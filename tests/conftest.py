@@ -1,6 +1,7 @@
 """Fixtures and settings shared by every test."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -42,3 +43,10 @@ def isa(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def same_dispatch_on_every_cpu(monkeypatch):
+    """With AMX, some calls would go to PyTorch. tests/front/test_isa.py covers that rule."""
+    if cpu := sys.modules.get("sdpa._backends.cpu"):
+        monkeypatch.setattr(cpu.CPU, "left_to_torch", ())

@@ -37,7 +37,7 @@ def test_info_reports_versions_backends_and_the_forced_isa(cli):
 
 
 def test_demo_runs_every_workload_accurately_on_the_cpu_kernel(cli):
-    result = cli("demo")
+    result = cli("demo", SDPA_CPU_ISA=machine.cpu_isas()[0])
     assert result.returncode == 0, result.stderr
     rows = re.findall(
         r"^(.+?) +(\w+) +(\S+) +\S+ ms +\S+ ms +[\d.]+x$", result.stdout, re.MULTILINE

@@ -68,6 +68,29 @@ def why_torch_keeps_calls() -> str | None:
     return None
 
 
+def needs_no_conversion(problem: Problem) -> bool:
+    """Whether PyTorch's function takes `problem` with no mask to build and no heads to copy."""
+    return (
+        TORCH.why_not(problem) is None
+        and (not _has_window(problem) or _is_causal_flag(problem))
+        and problem.key.shape[1] == problem.value.shape[1]
+    )
+
+
+def fuses_on_cpu(problem: Problem) -> bool:
+    """Whether PyTorch's CPU flash kernel takes `problem`, and is not known to get it wrong."""
+    inputs, mask = (problem.query, problem.key, problem.value), problem.mask
+    # It has no gradient for a mask, and its backward is wrong for a row full of `finfo.min`.
+    if mask is not None and mask.is_floating_point() and problem.needs_grad():
+        return False
+    return (
+        not problem.dropout_p
+        and problem.key.shape[3] == problem.value.shape[3]
+        and all(tensor.stride(3) == 1 for tensor in inputs)
+        and needs_no_conversion(problem)
+    )
+
+
 def _has_window(problem: Problem) -> bool:
     return problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
 
