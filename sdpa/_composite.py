@@ -10,6 +10,9 @@ from torch.nn.functional import pad
 from sdpa._checks import Shape, check_inputs, check_options
 from sdpa._problem import Problem, Result, accumulation_dtype
 
+# Float32 arithmetic breaks down beyond this cap and its inverse, which act like any more extreme.
+_LARGEST_CAP = 2.0**100
+
 
 def normalise(problem: Problem) -> Shape | None:
     """Checks `problem` and brings it, in place, to the form that the operators take.
@@ -31,6 +34,8 @@ def normalise(problem: Problem) -> Shape | None:
         problem.mask = _as_4d(problem.mask)
     if problem.scale is None:
         problem.scale = 1 / math.sqrt(problem.query.shape[3] or 1)
+    if problem.softcap and not 1 / _LARGEST_CAP <= problem.softcap <= _LARGEST_CAP:
+        problem.softcap = _LARGEST_CAP if problem.softcap > 1 else 1 / _LARGEST_CAP
     if problem.alibi_slopes is not None:
         slopes = problem.alibi_slopes.to(accumulation_dtype(problem.query.dtype))
         problem.alibi_slopes = slopes if slopes.dim() == 2 else slopes[None]

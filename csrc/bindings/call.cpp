@@ -139,8 +139,9 @@ void Call::read_sequences(ForwardParams& params) {
 void Call::read_score_options(ForwardParams& params) const {
   const AttentionArguments& given = arguments_;
   params.scale = given.scale;
-  SDPA_CHECK(given.softcap >= 0 && std::isfinite(given.softcap),
-             "softcap must be positive and finite, or 0 for none, got ", given.softcap);
+  // Further out, the cap or its inverse would overflow a float, or flush scores to zero.
+  SDPA_CHECK(given.softcap == 0 || (0x1p-100 <= given.softcap && given.softcap <= 0x1p100),
+             "softcap must be between 2**-100 and 2**100, or 0 for none, got ", given.softcap);
   params.softcap = given.softcap;
   check_between("diagonal", given.diagonal, -kFarthest, kFarthest);
   params.window = {window_side("window_left", given.window_left),

@@ -157,10 +157,15 @@ class BackwardWorker {
     const Matrix<Real> out = grad_scores_;  // Idle between patches.
     pack_transposed(out, rows_in(params_.out, query_tile, params_.value_dim));
     for (int64_t lane = 0; lane < query_tile.rows.size(); lane += kLanes<Real>) {
-      // Summed in the order of dP, so that the two cancel exactly where one key has all the weight.
+      // Summed as the widened products sum dP, so that the two cancel exactly where one key has all
+      // the weight.
       Vector<Real> delta{};
-      for (int64_t d = 0; d < params_.value_dim; ++d) {
-        delta += load(out[d] + lane) * query_tile.grad_out.column(d, lane);
+      for (int64_t first = 0; first < params_.value_dim; first += kStretch) {
+        Vector<Real> stretch{};
+        for (int64_t d = first; d < smaller(first + kStretch, params_.value_dim); ++d) {
+          stretch += load(out[d] + lane) * query_tile.grad_out.column(d, lane);
+        }
+        delta += stretch;
       }
       if (params_.grad_lse) delta -= statistic(params_.grad_lse, lane);
       store(query_tile.delta + lane, delta);
@@ -227,10 +232,12 @@ void backward(const BackwardParams& params, const ThreadPool& pool) {
   const SharedSums<Accumulator<Operand>> shared(params, plan);
   auto workers = several<Worker>(plan.workers, params, plan, map, shared);
   for (int64_t round = 0; round < plan.parts; ++round) {
-    share_out_with_lookahead(pool, plan.workers, plan.items(),
-                             [&](int64_t worker, int64_t item, int64_t upcoming) {
-                               workers[worker].differentiate(item, upcoming, round);
-                             });
+    share_out_with_lookahead(
+        pool, plan.workers, plan.items(),
+        [&](int64_t worker, int64_t item, int64_t upcoming) {
+          workers[worker].differentiate(item, upcoming, round);
+        },
+        plan.outsized_items);
   }
   if (params.sinks) shared.write_sink_gradients(params);
 }

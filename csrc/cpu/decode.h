@@ -118,8 +118,9 @@ class DecodeWorker {
   void sweep(Range all_keys) {
     seen_by_all_ = sequence_.keys_seen_by_all({0, sequence_.rows});
     std::fill_n(rescale_.data, capacity_, Real{0});
-    for (int64_t row = 0; row < rows_; ++row)
-      store(lane_sums_[row], Vector<Real>{state_.row_sum(row)});
+    for (int64_t row = 0; row < rows_; ++row) {
+      store(lane_sums_[row], Vector<Real>{state_.row_sum(row)});  // All in lane 0.
+    }
     for (Range key_tile = next_tile(all_keys); !key_tile.empty();) {
       const Range upcoming = next_tile({key_tile.end, all_keys.end});
       const TileInPlace<Element> keys(key_rows(params_, sequence_, first_head_, key_tile),

@@ -11,13 +11,17 @@ namespace sdpa::cpu::SDPA_ISA {
 
 enum class Left { kPlain, kTransposed };
 
-// How a product joins its result: result = product * scale, or else result * column_scales +
-// product.
+// How a product joins its result.
 template <class Real>
 struct Update {
-  bool accumulate = false;
-  const Real* column_scales = nullptr;  // Null for ones.
-  Real scale = 1;
+  static Update overwrite(Real scale = 1) { return {false, nullptr, scale}; }
+
+  // The result's columns are first multiplied by their scales, if given.
+  static Update add(const Real* column_scales = nullptr) { return {true, column_scales, 1}; }
+
+  bool accumulate;
+  const Real* column_scales;
+  Real scale;
 };
 
 template <class Real, class Word>
@@ -26,7 +30,7 @@ struct Product {
   Matrix<Word> left;    // rows x depth, or its transpose
   Matrix<Word> right;   // depth x columns
   int64_t rows, columns, depth;
-  Update<Real> update = {};
+  Update<Real> update;
 };
 
 template <class Reals>

@@ -91,14 +91,11 @@ class Products<BFloat16> {
   }
 
   void dot(Matrix<float> result, const Keys& keys, const Rows& rows, const Patch& patch) {
-    PairMultiplier::run({result,
-                         keys.plain.from(patch.keys.begin - keys.first_key),
-                         rows.transposed.from(0, patch.first_lane()),
-                         patch.keys.size(),
-                         patch.rows.size(),
-                         pairs_in(keys.dim),
-                         {false, nullptr, rows.scale}},
-                        prefetcher);
+    PairMultiplier::run(
+        {result, keys.plain.from(patch.keys.begin - keys.first_key),
+         rows.transposed.from(0, patch.first_lane()), patch.keys.size(), patch.rows.size(),
+         pairs_in(keys.dim), Update<float>::overwrite(rows.scale)},
+        prefetcher);
   }
 
   void sum_over_keys(Matrix<float> sums, const Keys& keys, Matrix<float> weights,
@@ -106,14 +103,10 @@ class Products<BFloat16> {
     const int64_t first = patch.keys.begin - keys.first_key;
     const Range depth = Range{0, patch.keys.size()}.shifted(first % 2);
     pair_rows(weights_, weights, depth, patch.rows.size());
-    PairMultiplier::run({sums.from(0, patch.first_lane()),
-                         keys.transposed.from(0, first / 2),
-                         weights_,
-                         keys.dim,
-                         patch.rows.size(),
-                         pairs_in(depth.end),
-                         {true, rescale}},
-                        prefetcher);
+    PairMultiplier::run(
+        {sums.from(0, patch.first_lane()), keys.transposed.from(0, first / 2), weights_, keys.dim,
+         patch.rows.size(), pairs_in(depth.end), Update<float>::add(rescale)},
+        prefetcher);
   }
 
   void sum_over_rows(Matrix<float> sums, Matrix<float> weights, const Rows& rows,
@@ -121,13 +114,8 @@ class Products<BFloat16> {
     const int64_t depth = pairs_in(patch.rows.size());
     const Matrix<Pair> left{weights_.data, kQueryTile / 2};
     pair_columns(left, weights, patch.keys.size(), patch.rows.size(), depth);
-    PairMultiplier::run({sums,
-                         left,
-                         rows.plain.from(patch.first_lane() / 2),
-                         patch.keys.size(),
-                         rows.dim,
-                         depth,
-                         {true}},
+    PairMultiplier::run({sums, left, rows.plain.from(patch.first_lane() / 2), patch.keys.size(),
+                         rows.dim, depth, Update<float>::add()},
                         prefetcher);
   }
 

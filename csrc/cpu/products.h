@@ -12,6 +12,9 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
+// Deeper dot products go in stretches, which round less and keep an operand in the L1 cache.
+constexpr int64_t kStretch = 128;
+
 // The products that an operand takes part in.
 struct Uses {
   bool dot, sum;
@@ -62,43 +65,30 @@ class Products {
   }
 
   void dot(Matrix<Real> result, const Keys& keys, const Rows& rows, const Patch& patch) {
-    // Deeper sums go in stretches, which round less and keep the right operand in the L1 cache.
-    constexpr int64_t kStretch = 128;
     for (int64_t d = 0; d == 0 || d < keys.dim; d += kStretch) {
-      multiply<Left::kPlain, Real, Real>({result,
-                                          keys.of(patch).from(0, d),
-                                          rows.transposed.from(d, patch.first_lane()),
-                                          patch.keys.size(),
-                                          patch.rows.size(),
-                                          smaller(kStretch, keys.dim - d),
-                                          {d > 0}},
-                                         prefetcher);
+      multiply<Left::kPlain, Real, Real>(
+          {result, keys.of(patch).from(0, d), rows.transposed.from(d, patch.first_lane()),
+           patch.keys.size(), patch.rows.size(), smaller(kStretch, keys.dim - d),
+           d == 0 ? Update<Real>::overwrite() : Update<Real>::add()},
+          prefetcher);
     }
   }
 
   // Each row's earlier sum is first multiplied by its `rescale`, if given.
   void sum_over_keys(Matrix<Real> sums, const Keys& keys, Matrix<Real> weights, const Patch& patch,
                      const Real* rescale = nullptr) {
-    multiply<Left::kTransposed, Real, Real>({sums.from(0, patch.first_lane()),
-                                             keys.of(patch),
-                                             weights,
-                                             keys.dim,
-                                             patch.rows.size(),
-                                             patch.keys.size(),
-                                             {true, rescale}},
-                                            prefetcher);
+    multiply<Left::kTransposed, Real, Real>(
+        {sums.from(0, patch.first_lane()), keys.of(patch), weights, keys.dim, patch.rows.size(),
+         patch.keys.size(), Update<Real>::add(rescale)},
+        prefetcher);
   }
 
   void sum_over_rows(Matrix<Real> sums, Matrix<Real> weights, const Rows& rows,
                      const Patch& patch) {
-    multiply<Left::kPlain, Real, Real>({sums,
-                                        weights,
-                                        rows.plain.from(patch.first_lane()),
-                                        patch.keys.size(),
-                                        rows.dim,
-                                        patch.rows.size(),
-                                        {true}},
-                                       prefetcher);
+    multiply<Left::kPlain, Real, Real>(
+        {sums, weights, rows.plain.from(patch.first_lane()), patch.keys.size(), rows.dim,
+         patch.rows.size(), Update<Real>::add()},
+        prefetcher);
   }
 
   Prefetcher prefetcher;

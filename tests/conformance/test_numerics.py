@@ -118,3 +118,11 @@ def test_sinks_that_take_nothing_or_everything(backend, sink, rows):
         return_lse=True,
         wrt=(*QKV, "sinks"),
     )
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize("softcap", [1e-40, 1e37, torch.finfo(F32).max, 1e39])
+def test_softcap_at_the_ends_of_float32(backend, rows, softcap):
+    query, key, value = backend.qkv(rows, 50)
+    query[..., 0, :] = 0
+    check(backend, query, key, value, wrt=("value",), softcap=softcap)
