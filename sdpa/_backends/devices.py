@@ -7,6 +7,7 @@ import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
+from sdpa._imports import run_while_tracing
 from sdpa._problem import Problem
 
 
@@ -32,13 +33,26 @@ class Gpus:
 
     def picks_cudnn(self, problem: Problem, is_causal: bool) -> bool:
         """Whether PyTorch's own attention would send this call to cuDNN."""
-        query, key = problem.query, problem.key
-        call = (query, key, problem.value, problem.mask, problem.dropout_p, is_causal)
-        grouped = bool(key.shape[1] != query.shape[1])
-        if torch.compiler.is_compiling():  # The exact question below cannot be traced.
-            return cuda.can_use_cudnn_attention(cuda.SDPAParams(*call, grouped))
+        query, key, value = problem.query, problem.key, problem.value
+        if torch.compiler.is_compiling() or type(query) is not torch.Tensor:
+            # PyTorch cannot be asked about these, so go by what its cuDNN kernels always take.
+            dim = query.shape[3]
+            if dim != value.shape[3] or dim % 8 != 0 or dim > 128:
+                return False
+            is_learned = problem.mask is not None and problem.mask.requires_grad
+            return query.element_size() == 2 and not is_learned and _has_cudnn()
+        call = (query, key, value, problem.mask, problem.dropout_p, is_causal)
+        grouped = key.shape[1] != query.shape[1]
+        # Asked alone, the second question raises if the user has switched every kernel off.
+        if not cuda.can_use_cudnn_attention(cuda.SDPAParams(*call, grouped)):
+            return False
         choice = torch._fused_sdp_choice(*call, scale=problem.scale, enable_gqa=grouped)
         return choice == SDPBackend.CUDNN_ATTENTION.value
+
+
+@run_while_tracing
+def _has_cudnn() -> bool:
+    return torch.backends.cudnn.is_available() and cuda.cudnn_sdp_enabled()
 
 
 @cache

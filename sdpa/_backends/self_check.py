@@ -1,8 +1,9 @@
 """A few small problems that a GPU backend must get right before it is trusted on a device."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
+from threading import Thread
 
 import torch
 from torch import Tensor
@@ -25,13 +26,19 @@ def find_fault(
 ) -> str | None:
     """What `backend` gets wrong on `device`, or None."""
     # A new thread has none of the caller's modes: autocast, no_grad, fake tensors, vmap, hooks.
-    with ThreadPoolExecutor(1, "sdpa-self-check") as thread:
+    # An executor would not do, for it refuses work once the main thread has ended.
+    verdict: Future[str | None] = Future()
+
+    def check() -> None:
         try:
-            return thread.submit(_first_mismatch, backend, serves, device, dtype).result()
-        except torch.OutOfMemoryError:
-            raise  # It says nothing about the kernels.
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
+            verdict.set_result(_first_mismatch(backend, serves, device, dtype))
+        except torch.OutOfMemoryError as error:  # It says nothing about the kernels.
+            verdict.set_exception(error)
+        except BaseException as error:
+            verdict.set_result(f"{type(error).__name__}: {error}")
+
+    Thread(target=check, name="sdpa-self-check").start()
+    return verdict.result()
 
 
 def _first_mismatch(

@@ -83,8 +83,18 @@ def test_cudnn_is_not_left_what_pytorch_cannot_say_without_a_mask(options):
         assert explain(**options).backend == "cuda"
 
 
-def test_pytorch_takes_the_question_about_cudnn():
-    assert not devices.Gpus().picks_cudnn(Problem(*qkv(4, 4, kv_heads=1), 1.0), True)
+def test_pytorch_takes_the_questions_about_cudnn_eagerly_and_compiled():
+    def picks_cudnn(*inputs):
+        return devices.Gpus().picks_cudnn(Problem(*inputs, 1.0), True)
+
+    inputs = qkv(4, 4, kv_heads=1)
+    assert not picks_cudnn(*inputs)
+    compiled = torch.compile(picks_cudnn, backend="eager", fullgraph=True, dynamic=True)
+    with mock.patch.object(torch.backends.cudnn, "is_available", return_value=True):
+        assert compiled(*qkv(4, 4, 64, F16))
+        assert not compiled(*inputs) and not compiled(*qkv(4, 4, 256, F16))
+    with mock.patch.object(torch.backends.cuda, "can_use_cudnn_attention", return_value=True):
+        assert not picks_cudnn(*inputs)  # Able is not enough: it must be PyTorch's choice.
 
 
 def test_a_cpu_call_asks_the_gpu_backends_nothing():
