@@ -1,5 +1,7 @@
 """The kernel core on CPUs and compilers other than this machine's."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.core.builds import Driver, need, on_x86
@@ -22,15 +24,20 @@ def test_aarch64_under_qemu():
     driver.check("portable", problems=100, most_work=1e7)
 
 
+@pytest.fixture(scope="module")
+def x86_driver():
+    need("qemu-x86_64", "qemu-user")
+    return Driver("x86_64").build()
+
+
 @on_x86
 @pytest.mark.parametrize(
     ("cpu", "isas"),
     [("qemu64", ["portable"]), ("IvyBridge", ["portable"]), ("Haswell", ["avx2", "portable"])],
 )
-def test_older_x86_meets_no_wider_instruction(cpu, isas):
+def test_older_x86_meets_no_wider_instruction(x86_driver, cpu, isas):
     """All instruction sets are linked in, and the linker keeps one copy of the code they share."""
-    need("qemu-x86_64", "qemu-user")
-    driver = Driver("x86_64", launcher=("qemu-x86_64", "-cpu", cpu)).build()
+    driver = replace(x86_driver, launcher=("qemu-x86_64", "-cpu", cpu))
     assert driver.supported_isas() == isas
     driver.check(isas[0], problems=150, most_work=1e7)
 
