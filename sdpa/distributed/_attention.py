@@ -1,6 +1,5 @@
 """Attention over a sequence that `shard` has spread across the ranks."""
 
-import math
 from inspect import signature
 from typing import Any
 
@@ -36,7 +35,7 @@ def ring_attention(
     """This rank's shard of `sdpa.attention` over the whole sequence, from its shards of the inputs.
 
     Keys and values travel round the ring of ranks while the previous ones are used, so no rank
-    holds more than two shards besides its own. It takes all of `sdpa.attention`'s options but `mask`.
+    holds more than two shards besides its own. It takes every option but `mask`.
     """
     return _keeping_rows("ring_attention", ring_forward, query, key, value, group, options)
 
@@ -144,4 +143,7 @@ def _sharded_problem(
 
 def _divisible_heads(tensor: Tensor, ranks: int) -> Tensor:
     """Repeats grouped heads just enough that each rank gets those that its query heads read."""
-    return repeat_heads(tensor, math.lcm(int(tensor.shape[HEAD_DIM]), ranks))
+    heads = own = tensor.shape[HEAD_DIM]
+    while heads % ranks != 0:  # `math.lcm` does not trace with symbolic sizes.
+        heads = heads + own
+    return repeat_heads(tensor, heads)

@@ -22,12 +22,15 @@ from tests.inputs import qkv
 
 @contextmanager
 def compiler(**options):
-    """Gives a `compile`, and the graphs that it makes, which must be the same on every rank."""
+    """Gives a `compile` that may not recompile, and must make the same graph on every rank."""
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor")
     # Inductor's own generator would draw another seed than the oracle's.
-    with torch._inductor.config.patch(fallback_random=True):
-        yield partial(torch.compile, backend=counter, fullgraph=True, **options), counter.graphs
+    with (
+        torch._inductor.config.patch(fallback_random=True),
+        torch._dynamo.config.patch(error_on_recompile=True),
+    ):
+        yield partial(torch.compile, backend=counter, fullgraph=True, **options)
     by_rank = [None] * dist.get_world_size()
     code = [graph.print_readable(print_output=False) for graph in counter.graphs]
     dist.all_gather_object(by_rank, [re.sub(r"0x\w+", "", text) for text in code])
@@ -40,7 +43,6 @@ def checkpointed(function):
     )
 
 
-# The graphs of the forms that keep their rows are the same at any size, so a cache serves them.
 @pytest.mark.parametrize(
     ("form", "ranks"),
     [
@@ -51,19 +53,21 @@ def checkpointed(function):
 )
 def test_a_checkpointed_form_equals_one_process(ranks, form):
     inputs = qkv(16 * ranks, 16 * ranks, heads=HEADS, kv_heads=2)
-    with compiler() as (compile, _):
+    with compiler() as compile:
         attend = compile(checkpointed(getattr(distributed, form)))
         assert_like_one_process(attend, inputs, **every_option())
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [FORMS[0], *[pytest.param(form, marks=pytest.mark.slow) for form in FORMS[1:]]]
+)
 def test_one_graph_serves_every_length(ranks, form):
     def attend(*whole):
         shards = [shard(tensor, 2) for tensor in whole]
         return unshard(getattr(distributed, form)(*shards, causal=True), 2)
 
-    with compiler(dynamic=True) as (compile, graphs):
+    with compiler(dynamic=True) as compile:
         compiled = compile(attend)
         for length in (24, 40, 72):
             inputs = [leaf(tensor) for tensor in qkv(length, length, heads=4)]
@@ -72,13 +76,12 @@ def test_one_graph_serves_every_length(ranks, form):
             grads = [torch.autograd.grad(out.square().sum(), inputs) for out in (got, want)]
             for pair in zip(*grads, strict=True):
                 assert_close(*pair)
-    assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("ranks", [2, *[pytest.param(n, marks=pytest.mark.slow) for n in (3, 4)]])
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_the_checkpointed_layer_equals_one_process(ranks, sequence_parallel):
-    with compiler() as (compile, _):
+    with compiler() as compile:
         layers.assert_layer_like_one_process(
             sequence_parallel, lambda layer: compile(checkpointed(layer)), **every_option(24)
         )
@@ -88,13 +91,12 @@ def test_the_checkpointed_layer_equals_one_process(ranks, sequence_parallel):
 def test_decode(ranks):
     query, key, value = qkv(2, 8 * ranks)
     own = [tensor.chunk(ranks, 2)[dist.get_rank()].contiguous() for tensor in (key, value)]
-    with compiler() as (compile, graphs):
+    with compiler() as compile:
         step = compile(sharded_decode)
         for total in (19, 20):
             filled = torch.tensor([min(total - 8 * dist.get_rank(), 8)], dtype=torch.int32)
             want = oracle.attention(query, key[:, :, :total], value[:, :, :total], causal=True)
             assert_close(step(query, *own, cache_seqlens=filled, causal=True), want)
-    assert len(graphs) == 1
 
 
 class _Model(torch.nn.Module):

@@ -1,5 +1,7 @@
 """DTensors through `sdpa.attention`."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -34,17 +36,14 @@ def collectives_of_a_right_answer(mesh, placements, tensors, attend=sdpa.attenti
     if options.get("dropout_p"):
         keep = kept_by_next_draw((*grad.shape[:3], tensors["key"].shape[2]), options["dropout_p"])
     want, want_lse = oracle.attention(**exact, keep=keep, return_lse=True, **options)
-    want.backward(grad.double())
-    grad = spread(grad, mesh, placements["query"])
-    with sdpa.backend("cpu"):
-        if attend is sdpa.attention:
-            with CommDebugMode() as communication:
-                out, lse = attend(**given, return_lse=True, **options)
-                grads = torch.autograd.grad(out, list(given.values()), grad)
-        else:
-            communication = None
-            out, lse = attend(**given, return_lse=True, **options)
-            grads = torch.autograd.grad(out, list(given.values()), grad)
+    upstream = [grad, grad[..., 0].contiguous()]
+    torch.autograd.backward([want, want_lse], [each.double() for each in upstream])
+    upstream = [spread(each, mesh, placements["query"]) for each in upstream]
+    # Under a dispatch mode, a compiled function would run eagerly.
+    counting = CommDebugMode() if attend is sdpa.attention else nullcontext()
+    with sdpa.backend("cpu"), counting as communication:
+        out, lse = attend(**given, return_lse=True, **options)
+        grads = torch.autograd.grad([out, lse], list(given.values()), upstream)
     assert_close(whole(out), want)
     assert_lse_close(whole(lse), want_lse)
     for name, got in zip(given, grads, strict=True):
