@@ -97,11 +97,11 @@ __attribute__((noinline)) void multiply_register_tile(const Product<Real, Word>&
 template <Left kLeft, int kRows, int kVectors, class Product>
 void multiply_panel(const Product& product, int64_t first_row, int64_t first_column,
                     Prefetcher& prefetcher) {
-  // About what one core can draw from memory.
-  constexpr int64_t kMultiplyAddsPerLine = 48;
-
+  // About what one core can draw from memory beside a full tile. Narrow ones mean few rows, where
+  // memory is the limit anyway.
+  constexpr int64_t kStepsPerLine = 2;
   for (; first_row + kRows <= product.rows; first_row += kRows) {
-    prefetcher.advance(product.depth * kRows * kVectors / kMultiplyAddsPerLine);
+    prefetcher.advance(product.depth / kStepsPerLine);
     multiply_register_tile<kLeft, kRows, kVectors>(product, first_row, first_column);
   }
   if constexpr (kRows > 1) {

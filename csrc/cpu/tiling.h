@@ -15,8 +15,8 @@ constexpr int64_t kKeyTile = 128;
 constexpr int64_t kCellRows = kQueryTile / 2;
 constexpr int64_t kCellKeys = 16;
 
-// Up to this many rows, a query tile's lanes would be mostly idle, and the decode kernel runs.
-constexpr int64_t kMaxDecodeRows = 8;
+// Up to this many rows, packing keys would cost more than it saves, and the decode kernel runs.
+constexpr int64_t kMaxDecodeRows = 15;
 
 // Decode looks up the addresses of a tile of keys at once, and then goes through it in steps.
 constexpr int64_t kDecodeKeyTile = 256;
