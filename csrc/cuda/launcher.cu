@@ -1,5 +1,6 @@
 #include "cuda/launcher.cuh"
 
+#include <algorithm>
 #include <cfloat>
 #include <numeric>
 #include <stdexcept>
@@ -72,8 +73,10 @@ Plan start_plan(const ForwardParams& params) {
   plan.heads_per_run = std::gcd(plan.key_group, plan.value_group);
   plan.runs = params.heads / plan.heads_per_run;
   plan.scale = params.scale;
-  plan.softcap = params.softcap;
-  plan.scale_over_softcap = params.softcap > 0 ? params.scale / params.softcap : 0;
+  if (params.softcap > 0) {
+    plan.softcap = std::clamp(params.softcap, 1e-20, 1e20);  // Both factors must fit a float.
+    plan.scale_over_softcap = params.scale / plan.softcap;
+  }
   plan.keep_scale = params.dropout.keep_scale;
   return plan;
 }

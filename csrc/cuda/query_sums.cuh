@@ -23,7 +23,9 @@ class HeadSums {
   template <class Tile>
   CUTE_DEVICE void add(const Tile& tile, int first_row, int rows) const {
     const int warp_row = first_row + Tile::warp_row();
-    float* own = block(warp_row, Tile::warp_column()) + lane_index();
+    // Through a shuffle, or nvcc ORs the lane into each step and works out every address afresh.
+    const int lane = __shfl_xor_sync(0xffffffff, lane_index(), 0);
+    float* own = block(warp_row, Tile::warp_column()) + lane;
     CUTE_UNROLL
     for (int r = 0; r < Tile::kOwnRows; ++r) {
       const int strip_step = r / 2 * Tile::kRowStride;
