@@ -116,6 +116,17 @@ def test_a_rank_that_fails_part_way_round_the_ring(kind):
         assert_named(results[rank], kind, "ring_attention_backward", 2)
 
 
+def fail_within_a_collective():
+    os.environ["SDPA_ROLL_CALL"] = "0"
+    return fail_before(["all_gather_attention"], signal.SIGKILL)
+
+
+def test_a_collective_names_its_step_but_no_peer():
+    with closing(Pool(2)) as pool:
+        ((error, _),) = pool.run(fail_within_a_collective, {}, absent=[FAULTY])[0]
+    assert type(error) is PeerLostError and (error.step, error.peer) == (1, None)
+
+
 def test_the_kinds_of_error_can_be_told_apart():
     assert issubclass(PeerLostError, dist.DistNetworkError)
     assert not issubclass(PeerTimeoutError, dist.DistNetworkError)
