@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from gen.variants.dtypes import DTYPES, FLOAT16
 from tests.core.builds import Driver, need, on_x86
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,9 @@ def x86_driver():
 )
 def test_older_x86_meets_no_wider_instruction(x86_driver, cpu, isas):
     """All instruction sets are linked in, and the linker keeps one copy of the code they share."""
-    driver = replace(x86_driver, launcher=("qemu-x86_64", "-cpu", cpu))
+    # qemu 7.2 lets flush-to-zero act on VCVTPS2PH's results, which real CPUs do not.
+    dtypes = tuple(dtype for dtype in DTYPES if dtype is not FLOAT16 or "avx2" not in isas)
+    driver = replace(x86_driver, dtypes=dtypes, launcher=("qemu-x86_64", "-cpu", cpu))
     assert driver.supported_isas() == isas
     driver.check(isas[0], problems=150, most_work=1e7)
 
