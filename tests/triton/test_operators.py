@@ -135,19 +135,17 @@ def test_decode_reads_each_key_head_once_and_splits_to_fill_the_gpu(launches):
     assert [launch[:2] for launch in launches] == [("decode", (2 * 4,)), ("combine", (8,))]
 
 
-def test_a_window_makes_the_work_linear(launches, monkeypatch):
-    products = []
-
-    def count_products(length, **options):
-        products.clear()
-        sdpa.attention(*map(leaf, qkv(length, length, heads=1)), **options).sum().backward()
-        return len(products)
-
+@pytest.mark.parametrize(
+    ("options", "tiles"), [({}, 16), ({"causal": True}, 10), ({"window": (8, 0)}, 7)], ids=str
+)
+def test_hidden_tiles_are_skipped(options, tiles, launches, monkeypatch):
     builder = type(triton.runtime.interpreter.interpreter_builder)
-    dot = builder.create_dot
+    products, dot = [], builder.create_dot
     monkeypatch.setattr(builder, "create_dot", lambda *args: products.append(1) or dot(*args))
-    assert count_products(256, window=(32, 0)) < 2.3 * count_products(128, window=(32, 0))
-    assert count_products(128, causal=True) < 0.7 * count_products(128)
+    monkeypatch.setattr("sdpa._kernels.configs.choose", lambda *_: SMALLEST)
+    length = 4 * SMALLEST.rows
+    sdpa.attention(*map(leaf, qkv(length, length, heads=1)), **options).sum().backward()
+    assert len(products) == tiles * (2 + 7)  # Forward's and backward's.
 
 
 def test_a_repeatable_mask_gradient_shares_no_cell(launches, monkeypatch):
