@@ -5,6 +5,8 @@
 #include <random>
 #include <sstream>
 
+#include "cpu/tiling.h"
+
 namespace sdpa::test {
 namespace {
 
@@ -80,7 +82,7 @@ class Drawing {
       if (!one_in(4)) params_.value_heads = params_.key_heads;
       params_.key_dim = dim();
       params_.value_dim = one_in(2) ? dim() : params_.key_dim;
-      rows_ = few_rows ? between(1, 9) : length();
+      rows_ = few_rows ? between(1, cpu::kMaxDecodeRows + 1) : length();
       keys_ = length() * (few_rows && one_in(2) ? 5 : 1);
       // Making the inputs costs as much as a few more rows and keys.
       work = double(params_.sequences) * params_.heads * (rows_ + 8) * (keys_ + 8) *
