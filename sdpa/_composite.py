@@ -63,29 +63,29 @@ def _widen(tensor: Tensor, dim: int) -> Tensor:
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    is_on = _is_autocast_on(device.type)
+    is_on = is_autocast_on(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
 
 
-def _is_autocast_on(device: str) -> bool:
+def is_autocast_on(device: str) -> bool:
     # Asking about meta raises, and torch 2.10 cannot trace `is_autocast_available`.
     return device != "meta" and torch.is_autocast_enabled(device)
 
 
 def _autocast(problem: Problem) -> None:
     device = problem.query.device.type
-    if not _is_autocast_on(device):
+    if not is_autocast_on(device):
         return
     dtype = torch.get_autocast_dtype(device)
-    problem.query = _cast_if_eligible(problem.query, dtype)
-    problem.key = _cast_if_eligible(problem.key, dtype)
-    problem.value = _cast_if_eligible(problem.value, dtype)
+    problem.query = cast_if_eligible(problem.query, dtype)
+    problem.key = cast_if_eligible(problem.key, dtype)
+    problem.value = cast_if_eligible(problem.value, dtype)
     # Unlike PyTorch, never round a mask: the kernels take float32 beside any dtype.
     if isinstance(problem.mask, Tensor) and problem.mask.dtype != dtype:
-        problem.mask = _cast_if_eligible(problem.mask, torch.float32)
+        problem.mask = cast_if_eligible(problem.mask, torch.float32)
 
 
-def _cast_if_eligible(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_if_eligible(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(dtype) if eligible else tensor
 

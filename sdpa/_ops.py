@@ -22,8 +22,8 @@ def register_op_pair(forward: OpOverload, backward: OpOverload) -> None:
     """Gives two operators, which have kernels, their fakes, autograd, vmap and flop rules."""
     library = torch.library.Library(forward.namespace, "FRAGMENT")
     _libraries.append(library)
-    torch.library.register_fake(forward, _fake_forward, lib=library)
-    torch.library.register_fake(backward, _fake_backward, lib=library)
+    torch.library.register_fake(forward, fake_forward, lib=library)
+    torch.library.register_fake(backward, fake_backward, lib=library)
     torch.library.register_vmap(forward, partial(map_forward, forward), lib=library)
     torch.library.register_vmap(backward, partial(map_by_loop, backward), lib=library)
     library.impl(forward, autograd_kernel(forward, backward), "Autograd")
@@ -60,7 +60,7 @@ def _short_arguments(p: Problem) -> tuple[Any, ...]:
     return p.query, p.key, p.value, p.scale, p.mask, p.window_left, p.window_right, p.bottom_right
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     problem = Problem(*arguments)
     query, rows = problem.query, problem.query.shape[:3]
     out = empty_in_order_of(query, (*rows, problem.value.shape[3]), problem.result_dtype())
@@ -68,7 +68,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     return out, row_max, torch.empty_like(row_max)
 
 
-def _fake_backward(
+def fake_backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     out: Tensor,

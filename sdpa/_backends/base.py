@@ -80,15 +80,20 @@ class KernelBackend(Backend):
         if self.head_dims is None:
             out, row_max, row_sum = call_forward(self.forward, problem)
         else:
-            out, row_max, row_sum = self._call_padded(problem, self.head_dims)
+            out, row_max, row_sum = self._call_padded(problem)
         return out, row_max + row_sum.log() if problem.return_lse else None
 
-    def _call_padded(
-        self, problem: Problem, head_dims: tuple[int, ...]
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def padded_dims(self, problem: Problem) -> list[int]:
+        """The key dim and value dim at which the kernels take `problem`."""
+        dims = [problem.key.shape[3], problem.value.shape[3]]
+        if self.head_dims is None:
+            return dims
+        needed = [max(dims)] * 2 if self.equal_head_dims else dims
+        return [min([size for size in self.head_dims if size >= need]) for need in needed]
+
+    def _call_padded(self, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
         query, dim, value_dim = problem.query, problem.key.shape[3], problem.value.shape[3]
-        needed = [max(dim, value_dim)] * 2 if self.equal_head_dims else [dim, value_dim]
-        padded = [min([size for size in head_dims if size >= need]) for need in needed]
+        padded = self.padded_dims(problem)
         if padded == [dim, value_dim]:
             return call_forward(self.forward, problem)
         pad_head_dims(problem, *padded)

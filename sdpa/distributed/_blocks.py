@@ -141,12 +141,8 @@ def backward(
 
 
 def _padded(backend: KernelBackend, block: Problem) -> Problem:
-    if backend.head_dims is None:
-        return block
-    needed = [block.key.shape[3], block.value.shape[3]]
-    needed = [max(needed)] * 2 if backend.equal_head_dims else needed
     block = replace(block)
-    pad_head_dims(block, *[min(dim for dim in backend.head_dims if dim >= need) for need in needed])
+    pad_head_dims(block, *backend.padded_dims(block))
     return block
 
 

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup, ReduceOp
 from sdpa._backends.base import Backend
 from sdpa._composite import without_autocast
 from sdpa._dispatch import BACKENDS
-from sdpa._ops import _fake_forward
+from sdpa._ops import fake_forward
 from sdpa._problem import UNBOUNDED, Problem
 from sdpa.distributed import _blocks
 from sdpa.distributed._arguments import name_and_size
@@ -85,7 +85,7 @@ def _decode(group_name: str, backend: str, *arguments: Any) -> tuple[Tensor, Ten
     return as_result(out, query, problem), row_max, row_sum
 
 
-_decode.register_fake(lambda _, __, *arguments: _fake_forward(*arguments))
+_decode.register_fake(lambda _, __, *arguments: fake_forward(*arguments))
 
 
 def _check_filled_slots(problem: Problem) -> None:

@@ -16,7 +16,7 @@ from sdpa._backends.base import Backend
 from sdpa._composite import without_autocast
 from sdpa._dispatch import BACKENDS
 from sdpa._layout import empty_in_order_of
-from sdpa._ops import _fake_backward, _fake_forward
+from sdpa._ops import fake_backward, fake_forward
 from sdpa._problem import Problem
 from sdpa.distributed._blocks import Softmax, Upstream
 from sdpa.distributed._channel import Channel
@@ -82,8 +82,8 @@ def define_form(name: str, forward: Forward, backward: Backward) -> CustomOpDef:
         positions = range(len(ctx.needs_input_grad))
         return tuple(by_position.get(at) if at in wanted else None for at in positions)
 
-    forward_op.register_fake(lambda _, __, *arguments: _fake_forward(*arguments))
-    backward_op.register_fake(lambda _, __, *arguments: _fake_backward(*arguments))
+    forward_op.register_fake(lambda _, __, *arguments: fake_forward(*arguments))
+    backward_op.register_fake(lambda _, __, *arguments: fake_backward(*arguments))
     forward_op.register_autograd(differentiate, setup_context=_save)
     return forward_op
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sdpa._composite import _cast_if_eligible, _is_autocast_on, without_autocast
+from sdpa._composite import cast_if_eligible, is_autocast_on, without_autocast
 from sdpa._problem import accumulation_dtype
 from sdpa.distributed import _shards
 from sdpa.distributed._arguments import check_multiple, check_plain, checked_dim, name_and_size
@@ -53,9 +53,9 @@ def fused_matmul_reduce_scatter(
 
 def _checked(x: Tensor, weight: Tensor, dim: int, chunks: int) -> tuple[Tensor, Tensor, int]:
     check_plain(x=x, weight=weight)
-    if _is_autocast_on(x.device.type):
+    if is_autocast_on(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight = _cast_if_eligible(x, dtype), _cast_if_eligible(weight, dtype)
+        x, weight = cast_if_eligible(x, dtype), cast_if_eligible(weight, dtype)
     if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[0]:
         raise RuntimeError(
             "x and weight must have shapes (..., rows, in) and (in, out), "
