@@ -101,6 +101,8 @@ def measure(case: Case, device: str) -> tuple[dict[str, float], dict[str, str]]:
                 step = prepare(case, name, inputs)
                 pairs = list(zip(step(), wanted, strict=True))
         except RuntimeError as error:
+            if name in ("cuda", "triton") and "cannot serve" not in str(error):
+                raise
             absent[name] = str(error).splitlines()[0]
             continue
         if all((got - want).abs().max() <= TOLERANCE * want.abs().max() for got, want in pairs):

@@ -62,6 +62,12 @@ def _stop(process: subprocess.Popen) -> None:
         process.wait()
 
 
+_LOADS_CUDA = (
+    "import sys; from sdpa._backends.cuda import CUDA; "
+    "sys.exit(CUDA.contents if isinstance(CUDA.contents, str) else 0)"
+)
+
+
 def check(run: Run, builds_cuda: bool) -> None:
     has_gpu = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'found no GPU')"
     if not run.step("gpu", 0.1, "-c", has_gpu):
@@ -71,6 +77,8 @@ def check(run: Run, builds_cuda: bool) -> None:
     # Triton's half can be checked without the CUDA kernels.
     if not (is_built or run.step("build-without-cuda", 0.2, *build, SDPA_BUILD_CUDA="0")):
         return
+    if is_built:  # Later steps would only pass over a library that does not load.
+        run.step("load", 0.1, "-c", _LOADS_CUDA)
     run.step("info", 0.1, "-m", "sdpa", "info")
     run.step("bench", 0.25, "-m", "bench.gpu", "--json", str(run.folder / "bench.json"))
 

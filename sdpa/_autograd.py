@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from sdpa._imports import never_compiled
+from sdpa._out_of_memory import call_operator
 from sdpa._problem import Problem
 from sdpa._reference import reference_attention
 from sdpa._transforms import has_tangent, in_dual_level
@@ -70,9 +71,8 @@ class FusedAttention(torch.autograd.Function):
             # The switch may have been turned on since forward ran, or was exported.
             if torch.are_deterministic_algorithms_enabled():
                 arguments = list(replace(Problem(*arguments), deterministic=True).arguments())
-            grads = ctx.backward_op(
-                grad_out, grad_lse, out, row_max, row_sum, needs_mask_grad, *arguments
-            )
+            given = grad_out, grad_lse, out, row_max, row_sum, needs_mask_grad
+            grads = call_operator(ctx.backward_op, *given, *arguments)
 
         by_input: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
         for at, grad, is_wanted in zip(_POSITIONS, grads, wanted, strict=True):

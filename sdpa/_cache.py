@@ -117,7 +117,7 @@ def _write_where(
 
 def _check_tokens(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor) -> None:
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        _check_like(name, new, (*k.shape[:2], *cache.shape[2:]), [k_cache.dtype], k_cache.device)
+        check_like(name, new, (*k.shape[:2], *cache.shape[2:]), [k_cache.dtype], k_cache.device)
         for size, stride in zip(cache.shape, cache.stride(), strict=True):
             if stride == 0 and size > 1 and cache.numel() > 0:
                 raise RuntimeError(f"{name}_cache must have memory of its own, got an expanded one")
@@ -125,13 +125,13 @@ def _check_tokens(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor) -> Non
 
 def _check_tables(x: Tensor, rotary_cos: Tensor, rotary_sin: Tensor) -> None:
     shape, most = tuple(rotary_cos.shape), x.shape[3] // 2
-    _check_like("rotary_cos", rotary_cos, shape, [x.dtype, torch.float32], x.device)
-    _check_like("rotary_sin", rotary_sin, shape, [rotary_cos.dtype], x.device)
+    check_like("rotary_cos", rotary_cos, shape, [x.dtype, torch.float32], x.device)
+    check_like("rotary_sin", rotary_sin, shape, [rotary_cos.dtype], x.device)
     if len(shape) != 2 or shape[1] > most:
         raise RuntimeError(f"rotary_cos must have at most {most} columns, got shape {shape}")
 
 
-def _check_like(
+def check_like(
     name: str,
     tensor: Tensor,
     shape: tuple[int, ...],

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from sdpa._autograd import autograd_kernel
 from sdpa._flops import register_flop_formulas
 from sdpa._layout import empty_in_order_of
+from sdpa._out_of_memory import call_operator
 from sdpa._problem import Problem, accumulation_dtype
 from sdpa._vmap import map_by_loop, map_forward
 
@@ -37,9 +38,9 @@ def call_forward(forward: OpOverload, problem: Problem) -> tuple[Tensor, Tensor,
         return forward(*problem.arguments())
     # A batched tensor hides that it requires grad.
     if problem.needs_grad() or torch._C._are_functorch_transforms_active():
-        return forward(*_short_arguments(problem))
+        return call_operator(forward, *_short_arguments(problem))
     with torch._C._AutoDispatchBelowAutograd():  # Skips a round trip through Python.
-        return forward(*_short_arguments(problem))
+        return call_operator(forward, *_short_arguments(problem))
 
 
 def _short_arguments(p: Problem) -> tuple[Any, ...]:

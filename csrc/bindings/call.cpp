@@ -133,7 +133,9 @@ void Call::read_sequences(ForwardParams& params) {
     return !offsets || (readable && spans(offsets, params.sequences, total));
   };
   owns_all_rows_ = owns_all(tables.cu_seqlens_q, params.rows);
-  owns_all_keys_ = owns_all(tables.cu_seqlens_k, params.keys) && !trimmed;
+  // A GPU kernel writes no gradient for the keys of a sequence whose rows it finds unsound.
+  owns_all_keys_ =
+      owns_all(tables.cu_seqlens_k, params.keys) && !trimmed && (readable || !tables.cu_seqlens_q);
 }
 
 void Call::read_score_options(ForwardParams& params) const {

@@ -43,7 +43,7 @@ Tensor allocate(const Argument& neighbour, int rank, const Argument::Sizes& size
       !overflows && aoti_torch_empty_strided(rank, sizes.data(), strides.data(),
                                              to<int32_t>(from(dtype)), neighbour.device_type,
                                              neighbour.device_index, &handle) == AOTI_TORCH_SUCCESS,
-      "out of memory: cannot allocate a ", NameOf{dtype}, " result for ", neighbour.name,
+      out_of_memory(neighbour.device_type), "a ", NameOf{dtype}, " result for ", neighbour.name,
       " of shape ", ShapeOf{neighbour});
   return Tensor(handle);
 }

@@ -77,6 +77,12 @@ struct NameOf {
 std::ostream& operator<<(std::ostream& stream, ShapeOf shape);
 std::ostream& operator<<(std::ostream& stream, NameOf name);
 
+// How to begin the message. Tools that shrink a batch on failure look for PyTorch's own words.
+inline const char* out_of_memory(int32_t device_type) {
+  return device_type == aoti_torch_device_type_cuda() ? "CUDA out of memory. Cannot allocate "
+                                                      : "out of memory: cannot allocate ";
+}
+
 inline ScalarType accumulation_dtype(ScalarType dtype) {
   return dtype == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
 }

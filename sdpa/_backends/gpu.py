@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from sdpa._backends import self_check
 from sdpa._backends.base import KernelBackend
 from sdpa._backends.devices import GpuFacts, Gpus
-from sdpa._backends.pytorch import TORCH, _has_window, _is_causal_flag
+from sdpa._backends.pytorch import is_causal_flag, needs_no_conversion
 from sdpa._forcing import forced_name
 from sdpa._imports import run_while_tracing
 from sdpa._problem import Problem
@@ -60,15 +60,9 @@ class GpuBackend(KernelBackend):
     def _leaves_to_cudnn(self, gpu: GpuFacts, problem: Problem) -> bool:
         if gpu.capability < _CUDNN_LEADS_FROM or forced_name() == self.name:
             return False
-        if problem.deterministic or TORCH.why_not(problem) is not None:
+        if problem.deterministic or not needs_no_conversion(problem):
             return False
-        is_causal = _is_causal_flag(problem)
-        # PyTorch would need a dense mask for any other window, and a copy for unequal head counts.
-        if _has_window(problem) and not is_causal:
-            return False
-        if problem.key.shape[1] != problem.value.shape[1]:
-            return False
-        return self.gpus.picks_cudnn(problem, is_causal)
+        return self.gpus.picks_cudnn(problem, is_causal_flag(problem))
 
     def _check_once(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device not in self.faults:

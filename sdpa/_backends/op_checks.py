@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sdpa._cache import _check_like
+from sdpa._cache import check_like
 from sdpa._checks import check_inputs, check_options, count_sequences
 from sdpa._problem import Problem, accumulation_dtype
 
@@ -74,7 +74,7 @@ def _check_between(name: str, number: int, least: int, most: int) -> None:
 def _check_tensor(
     name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: list[torch.dtype], query: Tensor
 ) -> None:
-    _check_like(name, tensor, shape, dtypes, query.device)
+    check_like(name, tensor, shape, dtypes, query.device)
     _check_storage(name, tensor)
 
 

@@ -30,13 +30,13 @@ class TorchBackend(Backend):
         ):
             if is_used:
                 return f"cannot express {feature}"
-        if problem.is_nested() and _has_window(problem) and not _is_causal_flag(problem):
+        if problem.is_nested() and _has_window(problem) and not is_causal_flag(problem):
             return "takes nested tensors only with no window, or causal with align='top_left'"
         return None
 
     def run(self, problem: Problem) -> Result:
         query, key, value, mask = problem.query, problem.key, problem.value, problem.mask
-        is_causal = _is_causal_flag(problem)
+        is_causal = is_causal_flag(problem)
         if _has_window(problem) and not is_causal:
             mask = _hide(mask, inside_window(problem))
         if mask is not None and mask.is_floating_point() and query.dtype == torch.float64:
@@ -72,7 +72,7 @@ def needs_no_conversion(problem: Problem) -> bool:
     """Whether PyTorch's function takes `problem` with no mask to build and no heads to copy."""
     return (
         TORCH.why_not(problem) is None
-        and (not _has_window(problem) or _is_causal_flag(problem))
+        and (not _has_window(problem) or is_causal_flag(problem))
         and problem.key.shape[1] == problem.value.shape[1]
     )
 
@@ -95,7 +95,7 @@ def _has_window(problem: Problem) -> bool:
     return problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
 
 
-def _is_causal_flag(problem: Problem) -> bool:
+def is_causal_flag(problem: Problem) -> bool:
     """Whether `is_causal=True` says what the window says, sparing a mask."""
     if problem.window_left != UNBOUNDED or problem.window_right != 0 or problem.diagonal != 0:
         return False

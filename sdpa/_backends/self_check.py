@@ -62,7 +62,7 @@ def _draw(
 ) -> Problem:
     generator = torch.Generator().manual_seed(0)  # The caller's random numbers stay as they were.
     query, key, value = (
-        torch.randn(1, heads, length, dim, generator=generator)
+        torch.randn(1, heads, length, dim, generator=generator, device="cpu", dtype=torch.float32)
         .to(device, dtype)
         .requires_grad_(needs_grad)
         for heads, length in ((2, rows), (1, keys), (1, keys))

@@ -8,6 +8,7 @@ from sdpa import _dispatch
 from sdpa._backends.gpu import GpuBackend
 from sdpa._backends.self_check import find_fault
 from sdpa.flash_attn import flash_attn_with_kvcache
+from tests import oracle
 from tests.compare import assert_close, randn
 from tests.conformance.checks import check
 from tests.flash_attn.sequence_oracle import int32
@@ -55,3 +56,29 @@ def test_a_captured_decode_step_follows_the_lengths(backend):
     lengths.copy_(int32([2000, 700]))
     graph.replay()
     assert_close(captured, step())
+
+
+@pytest.mark.gpu
+def test_deterministic_backward_repeats_bit_for_bit(backend):
+    shape, dtype = (1, 2048, 2, 64), backend.dtypes[0]
+    inputs = [backend.place(randn(*shape, dtype=dtype)).requires_grad_() for _ in range(3)]
+
+    def gradients():
+        out = sdpa.flash_attn.flash_attn_func(*inputs, deterministic=True)
+        return torch.autograd.grad(out, inputs, inputs[0].detach())
+
+    first = gradients()
+    for _ in range(5):
+        assert all(map(torch.equal, gradients(), first))
+
+
+@pytest.mark.gpu
+def test_on_a_device_that_is_not_the_current_one(backend):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    inputs = backend.qkv(70, 90, 64)
+    with torch.cuda.device(0):
+        out = sdpa.attention(*[tensor.to("cuda:1") for tensor in inputs])
+        assert torch.cuda.current_device() == 0
+    assert out.device == torch.device("cuda:1")
+    assert_close(out.cpu(), oracle.attention(*inputs))

@@ -218,7 +218,8 @@ def test_a_faulty_backend_warns_once_and_the_next_one_serves(spoil, finding):
 
 def test_running_out_of_memory_is_no_verdict():
     with machine_with(A100, trusted=False) as cuda:
-        cuda.run = mock.Mock(side_effect=torch.OutOfMemoryError)
+        # As the C++ operator words it.
+        cuda.forward = mock.Mock(side_effect=RuntimeError("sdpa: CUDA out of memory. Cannot"))
         with pytest.raises(torch.OutOfMemoryError):
             explain()
         assert not cuda.faults

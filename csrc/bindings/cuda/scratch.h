@@ -19,7 +19,7 @@ void run_with_scratch(void (*run)(const Params&, const cuda::Device&), const Par
     AtenTensorHandle handle = nullptr;
     SDPA_CHECK(aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), device_type,
                                         device_index, &handle) == AOTI_TORCH_SUCCESS,
-               "out of memory: cannot allocate ", bytes, " bytes of scratch space");
+               out_of_memory(device_type), bytes, " bytes of scratch space");
     return scratch.emplace_back(handle).mutable_data_ptr();
   };
   run(params, {device_index, stream, allocate});

@@ -1,0 +1,18 @@
+"""The stable ABI turns every error of a C++ operator into a plain `RuntimeError`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+def call_operator(operator: Callable[..., T], *arguments: Any) -> T:
+    """Gives running out of GPU memory back the type that callers catch."""
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        if str(error).startswith("sdpa: CUDA out of memory."):
+            raise torch.OutOfMemoryError(str(error)) from None
+        raise
