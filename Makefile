@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 
 # A copy of the requirements last installed: file times change with every checkout.
 INSTALLED := $(VENV)/requirements-dev.txt
-CXX_SOURCES = $(shell find bench csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_SOURCES = $(shell find bench csrc tests -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: build venv demo test test-full bench bench-peers bench-pytest lint format clean
 

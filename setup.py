@@ -1,5 +1,6 @@
 """Runs gen/, then compiles sdpa._C and the CUDA library. The metadata lives in pyproject.toml."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -48,16 +49,19 @@ def build_cpu_extension(build: Build) -> Path:
 
 
 def build_cuda_library(build: Build) -> Path:
-    nvcc, cutlass = cuda_options.find_nvcc(), cuda_options.find_cutlass()
-    if nvcc is None or cutlass is None:
-        raise CompileError("found no CUTLASS headers: install nvidia-cutlass, or set CUTLASS_DIR")
-    choices = cuda_options.chosen_variants(), cuda_options.chosen_architectures()
+    """Raises only CompileError, the one failure that setuptools forgives an optional extension."""
     try:
+        nvcc, cutlass = cuda_options.find_nvcc(), cuda_options.find_cutlass()
+        if nvcc is None or cutlass is None:
+            raise RuntimeError(
+                "found no CUTLASS headers: install nvidia-cutlass, or set CUTLASS_DIR"
+            )
+        choices = cuda_options.chosen_variants(), cuda_options.chosen_architectures()
         library = plan_cuda_library(build, ROOT / "csrc", Toolkit(nvcc, cutlass), *choices)
         build.run()
-    except subprocess.CalledProcessError as error:
+    except (RuntimeError, subprocess.CalledProcessError) as error:
         raise CompileError(
-            "the CUDA kernels did not build; SDPA_BUILD_CUDA=0 skips them"
+            f"the CUDA kernels did not build (SDPA_BUILD_CUDA=0 skips them): {error}"
         ) from error
     return library
 
@@ -90,7 +94,11 @@ if builds_cuda():
     # Unless it was asked for, its failure leaves a working installation without it.
     is_optional = cuda_options.cuda_request() is None
     extensions.append(Extension(CUDA_LIBRARY, [], py_limited_api=True, optional=is_optional))
-    if cuda_options.find_cutlass() is None and "egg_info" in sys.argv:
+    if (
+        "egg_info" in sys.argv
+        and not os.environ.get("CUTLASS_DIR")
+        and not cuda_options.find_cutlass()
+    ):
         build_requirements.append("nvidia-cutlass")  # An isolated build is asking what it needs.
 
 setup(

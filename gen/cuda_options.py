@@ -70,7 +70,8 @@ def cuda_request() -> bool | None:
 def chosen_architectures() -> Architectures:
     if text := os.environ.get("TORCH_CUDA_ARCH_LIST"):
         return Architectures.parse(text)
-    if visible := visible_capabilities():
+    # Older cards run no kernel, and a recent nvcc refuses to compile for them.
+    if visible := tuple(each for each in visible_capabilities() if each >= 80):
         return Architectures(visible, keeps_ptx=True)
     return Architectures.parse(_DEFAULT_ARCHITECTURES)
 

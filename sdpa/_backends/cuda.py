@@ -11,6 +11,8 @@ from torch._ops import OpOverload
 from sdpa._backends import cpu  # noqa: F401  (registers the operators that the kernels join)
 from sdpa._backends.devices import GpuFacts
 from sdpa._backends.gpu import GpuBackend
+from sdpa._backends.triton import why_no_triton
+from sdpa._forcing import forced_name
 from sdpa._problem import Problem
 
 _OLDEST = 80
@@ -67,6 +69,8 @@ class CudaBackend(GpuBackend):
             return f"was built for {built}, got {gpu.architecture}: see TORCH_CUDA_ARCH_LIST"
         if problem.mask is not None:
             return "takes no mask tensor"
+        if self._would_copy_cache(problem) and forced_name() != self.name and not why_no_triton():
+            return "would copy the whole cache to pad its head dim, which Triton reads in place"
         # Comparing a symbolic length would add a guard, which export refuses.
         if not torch.compiler.is_compiling():
             pages = 1 if problem.block_table is None else problem.block_table.shape[1]
@@ -74,6 +78,11 @@ class CudaBackend(GpuBackend):
             if length > _LONGEST:
                 return f"takes lengths up to {_LONGEST}, got {length}"
         return None
+
+    def _would_copy_cache(self, problem: Problem) -> bool:
+        tables = (problem.block_table, problem.cache_index, problem.key_ends)
+        dims = [problem.key.shape[3], problem.value.shape[3]]
+        return any(table is not None for table in tables) and self.padded_dims(problem) != dims
 
 
 CUDA = CudaBackend(

@@ -60,3 +60,12 @@ def test_a_missing_or_broken_library_is_a_reason_and_no_error(tmp_path):
 def test_the_dispatcher_says_why_it_passes_over_an_old_gpu():
     with imagined_gpu(CUDA, T4), mock.patch.object(CUDA, "dtypes", (F16,)):
         assert "sm_80 or later, got sm_75" in sdpa.explain(*qkv(2, 2, 64, F16)).reasons["cuda"]
+
+
+@pytest.mark.parametrize(
+    ("dim", "no_triton", "serves"), [(64, None, True), (80, None, False), (80, "no", True)]
+)
+def test_a_cache_that_needs_padding_is_left_to_triton(dim, no_triton, serves):
+    with mock.patch("sdpa._backends.cuda.why_no_triton", return_value=no_triton):
+        reason = why_not(qkv(1, 9, dim, F16), key_ends=torch.tensor([5], dtype=torch.int32))
+    assert reason is None if serves else "would copy the whole cache" in reason
