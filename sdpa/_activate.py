@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import attention as torch_attention
 
 from sdpa import _multi_head_route, _tally, _varlen_route
-from sdpa._api import torch_problem
+from sdpa._api import as_torch_returns, torch_problem
 from sdpa._backends.pytorch import TORCH, why_torch_keeps_calls
 from sdpa._compile_key import key_compiled_code_on_routing, routing
 from sdpa._composite import normalise
@@ -24,22 +24,34 @@ _DECOMPOSITION = torch._C.DispatchKey.CompositeImplicitAutograd
 # Our name for `torch.nn.attention.activate_flash_attention_impl`.
 _IMPL_NAME = "sdpa"
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _overrides: torch.library.Library | None = None
 
 
 class Activation:
-    """As a `with` block, restores the routing that held before `activate()`."""
+    """As a `with` block, restores the routing that held before `activate()`.
+
+    Blocks may overlap, as in two threads. The last one to end restores it.
+    """
+
+    _open_blocks = 0
+    _stays_active = False
 
     def __init__(self, was_active: bool) -> None:
         self._was_active = was_active
 
     def __enter__(self) -> None:
-        activate()
+        with _lock:
+            was_active = activate()._was_active and self._was_active
+            if Activation._open_blocks == 0 or not was_active:
+                Activation._stays_active = was_active
+            Activation._open_blocks += 1
 
     def __exit__(self, *exception: object) -> None:
-        if not self._was_active:
-            deactivate()
+        with _lock:
+            Activation._open_blocks -= 1
+            if Activation._open_blocks == 0 and not Activation._stays_active:
+                deactivate()
 
 
 class _ImplHandle:
@@ -99,6 +111,16 @@ def _tell_tracers(is_active: bool) -> None:
     _TORCH_SDPA._dispatch_cache.clear()  # Tracers dispatch in Python, and remember the kernel.
 
 
+def _why_context_parallel(query: Tensor, key: Tensor) -> str | None:
+    """PyTorch's `context_parallel` passes reordered shards, which only its own kernels undo."""
+    for tensor in (query, key):
+        if type(tensor) is not Tensor:
+            for placement in getattr(tensor, "placements", ()):
+                if placement.is_shard(tensor.dim() - 2):
+                    return "PyTorch keeps DTensors that are sharded by length"
+    return None
+
+
 @never_compiled
 def _routed_sdpa(
     query: Tensor,
@@ -112,7 +134,7 @@ def _routed_sdpa(
     enable_gqa: bool = False,
 ) -> Tensor:
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    reason = why_torch_keeps_calls()
+    reason = why_torch_keeps_calls() or _why_context_parallel(query, key)
     if reason is None:
         out = attend_if_plain(*arguments, scale, enable_gqa, False)
         if out is not None:
@@ -121,7 +143,7 @@ def _routed_sdpa(
         lead = normalise(problem)
         chosen = choose(problem)
         if chosen is not TORCH:  # Its `run` would come back here.
-            return run_on(chosen, problem, lead)[0]
+            return as_torch_returns(run_on(chosen, problem, lead)[0])
 
     def kind() -> _tally.Kind:
         if reason is None:

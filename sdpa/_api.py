@@ -3,7 +3,10 @@
 from numbers import Integral
 from typing import Any, Literal, overload
 
+import torch
 from torch import SymInt, Tensor
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
 
 from sdpa._checks import check_tensors, check_ungrouped_heads
 from sdpa._dispatch import Explanation, attend, explain_problem
@@ -35,8 +38,12 @@ def scaled_dot_product_attention(
     )
     if out is not None:
         return out
-    problem = torch_problem(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return attend(problem)[0]
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if isinstance(query, Proxy):  # torch.fx records the call whole, as it does PyTorch's.
+        return handle_torch_function(
+            scaled_dot_product_attention, (query,), *arguments, scale=scale, enable_gqa=enable_gqa
+        )
+    return as_torch_returns(attend(torch_problem(*arguments, scale, enable_gqa))[0])
 
 
 @overload
@@ -109,6 +116,7 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
 
 def explain(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Explanation:
     """Says which backend would serve this `attention` call, and why no other. Runs no kernel."""
+    check_option_names(options)
     return explain_problem(attention_problem(query, key, value, **options))
 
 
@@ -126,16 +134,22 @@ def torch_problem(
     check_tensors(query, key, value)
     if not enable_gqa:
         check_ungrouped_heads(query, key, value)
-    if scale is not None and isinstance(scale, Tensor) and not (scale.dim() or scale.requires_grad):
-        scale = scale.item()  # As PyTorch does.
-    problem = Problem(query, key, value, scale, attn_mask)
-    problem.dropout_p = dropout_p
+    problem = Problem(query, key, value, _as_number(scale), attn_mask)
+    problem.dropout_p = _as_number(dropout_p)
     if is_causal:
         problem.window_right = 0
-    # By name, because importing `torch.nn.attention.bias` imports the whole compiler.
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+    if _is_causal_bias(attn_mask):
         _translate_causal_bias(problem, attn_mask)
     return problem
+
+
+def as_torch_returns(out: Tensor) -> Tensor:
+    """Unless it is 4-D, PyTorch's result is contiguous, and may be changed before backward."""
+    if out.dim() == 4 or out.is_nested:
+        return out
+    return (
+        out.clone(memory_format=torch.contiguous_format) if out.requires_grad else out.contiguous()
+    )
 
 
 def attention_problem(
@@ -158,6 +172,8 @@ def attention_problem(
     check_tensors(query, key, value)
     if align not in _ALIGNS:
         raise RuntimeError(f"align must be 'bottom_right' or 'top_left', got {align!r}")
+    if _is_causal_bias(mask):
+        raise RuntimeError("mask must be a plain tensor, got a CausalBias: use causal and align")
     left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window_sides(window)
     return Problem(
         query,
@@ -176,6 +192,26 @@ def attention_problem(
     )
 
 
+def check_option_names(options: dict[str, Any]) -> None:
+    for name in options:
+        if name not in _OPTIONS:
+            raise RuntimeError(f"options must be among {', '.join(_OPTIONS)}, got {name}")
+
+
+_OPTIONS = tuple(attention_problem.__kwdefaults__ or ())
+
+
+def _as_number(option: Any) -> Any:
+    """PyTorch takes a 0-dimensional tensor for a float."""
+    is_scalar = isinstance(option, Tensor) and not (option.dim() or option.requires_grad)
+    return option.item() if is_scalar else option
+
+
+def _is_causal_bias(mask: object) -> bool:
+    # By name, because importing `torch.nn.attention.bias` imports the whole compiler.
+    return mask is not None and type(mask).__name__ == "CausalBias"
+
+
 def _translate_causal_bias(problem: Problem, bias: Any) -> None:
     """A `CausalBias` holds no data: it stands for a causal window."""
     if problem.window_right == 0:
@@ -191,7 +227,13 @@ def _window_sides(window: Window) -> tuple[int, int]:
             f"window must be (left, right), each None or an integer of at least 0, got {window!r}"
         )
     left, right = window
-    return UNBOUNDED if left is None else left, UNBOUNDED if right is None else right
+    return _window_side(left), _window_side(right)
+
+
+def _window_side(side: int | None) -> int:
+    # No int64 holds more. Comparing a symbolic side would add a guard.
+    is_huge = side is not None and not torch.compiler.is_compiling() and side >= 2**63
+    return UNBOUNDED if side is None or is_huge else side
 
 
 def _is_window_side(side: object) -> bool:

@@ -47,7 +47,7 @@ class FusedAttention(torch.autograd.Function):
         problem.for_backward = True
         with torch._C._AutoDispatchBelowAutograd():
             out, row_max, row_sum = forward(*problem.arguments())
-        tensors = [value if isinstance(value, Tensor) else None for value in arguments]
+        tensors = [_savable(value) if isinstance(value, Tensor) else None for value in arguments]
         ctx.scalars = [None if isinstance(value, Tensor) else value for value in arguments]
         ctx.save_for_backward(out, row_max, row_sum, *tensors)
         ctx.mark_non_differentiable(row_sum)
@@ -79,6 +79,11 @@ class FusedAttention(torch.autograd.Function):
             if is_wanted:
                 by_input[at] = grad
         return tuple(by_input)
+
+
+def _savable(tensor: Tensor) -> Tensor:
+    """Models cache boolean masks during validation. PyTorch saves only a converted copy of one."""
+    return tensor.clone() if tensor.dtype == torch.bool and tensor.is_inference() else tensor
 
 
 def _differentiable_grads(

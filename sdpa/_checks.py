@@ -1,6 +1,7 @@
 """Argument checks that are the same for every backend, eager or traced. None reads tensor data."""
 
 import math
+import sys
 from collections.abc import Sequence
 from numbers import Real
 
@@ -88,6 +89,8 @@ def check_options(problem: Problem, lead: Shape | None) -> None:
     scale, softcap, dropout_p = problem.scale, problem.softcap, problem.dropout_p
     if scale is not None and not isinstance(scale, _NUMBERS):
         raise RuntimeError(f"scale must be a number or None, got {type(scale).__name__}")
+    if type(scale) is int and abs(scale) > sys.float_info.max:
+        raise RuntimeError(f"scale must fit a float, got an integer of {scale.bit_length()} bits")
     if not (isinstance(softcap, _NUMBERS) and 0 <= softcap < math.inf):
         raise RuntimeError(f"softcap must be a finite number of at least 0, got {softcap!r}")
     if not (isinstance(dropout_p, _NUMBERS) and 0 <= dropout_p <= 1):
@@ -182,6 +185,8 @@ def _check_sequences(problem: Problem) -> None:
 def _check_device(name: str, tensor: object, query: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise RuntimeError(f"{name} must be a tensor or None, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise RuntimeError(f"{name} must be dense, got layout {tensor.layout}")
     if tensor.device != query.device:
         raise RuntimeError(f"{name} must be on the query's {query.device}, got {tensor.device}")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sdpa._dispatch import attend
 from sdpa._problem import UNBOUNDED, Problem, Result
+from sdpa._symbolic import surely
 
 DENSE = ("batch", "length", "heads", "dim")
 PACKED = ("total", "heads", "dim")
@@ -85,8 +86,8 @@ def varlen_problem(
 def _bound(name: str, longest: int | Tensor) -> int:
     if isinstance(longest, Tensor):
         return 0  # Unknown: reading the tensor would wait for its device.
-    if not isinstance(longest, INTEGERS):
-        raise RuntimeError(f"{name} must be an integer, got {longest!r}")
+    if not isinstance(longest, INTEGERS) or surely(longest < 0):
+        raise RuntimeError(f"{name} must be an integer of at least 0, got {longest!r}")
     return longest
 
 

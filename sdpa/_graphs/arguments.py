@@ -26,7 +26,7 @@ class Parameters:
         except ValueError:  # PyTorch's built-in functions have none.
             self.signature = inspect.signature(lambda *args, **kwargs: None)
         is_many = isinstance(static, Iterable) and not isinstance(static, str)
-        self.static = tuple(static) if is_many else (static,)
+        self.static: tuple[Any, ...] = tuple(static) if is_many else (static,)
         known = list(self.signature.parameters)
         for name in self.static:
             if name not in known:

@@ -1,11 +1,13 @@
 """`graphed`: chooses, call by call, whether to warm up, record, replay or just call."""
 
+import copy
 import functools
 import threading
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from types import FunctionType, MethodType
 from typing import Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -85,6 +87,24 @@ class Graphed(Generic[P, R]):
                     return run()
             self._counts["eager"] += 1
         return self._fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Graphed[..., R]":
+        """As a method, it keeps graphs of its own for each instance."""
+        if instance is None or not isinstance(self._fn, FunctionType):
+            return self
+        # Not under the method's name, where `super()` would find a subclass's method.
+        methods = vars(instance).get("_graphed_methods", {})
+        bound = methods.get(self._fn)
+        if bound is None or bound._fn.__self__ is not instance:  # A shallow copy shares the dict.
+            bound = self._with_no_graphs(MethodType(self._fn, instance))
+            vars(instance)["_graphed_methods"] = methods | {self._fn: bound}
+        return bound
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Graphed[..., R]":
+        return self._with_no_graphs(copy.deepcopy(self._fn, memo))
+
+    def _with_no_graphs(self, fn: Callable[..., R]) -> "Graphed[..., R]":
+        return Graphed(fn, self._parameters.static, self._max_graphs)
 
     def cache_info(self) -> CacheInfo:
         with self._lock:

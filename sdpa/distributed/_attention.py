@@ -1,13 +1,12 @@
 """Attention over a sequence that `shard` has spread across the ranks."""
 
-from inspect import signature
 from typing import Any
 
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch.distributed import ProcessGroup
 
-from sdpa._api import attention_problem
+from sdpa._api import attention_problem, check_option_names
 from sdpa._checks import Shape
 from sdpa._composite import normalise, unfold
 from sdpa._dispatch import choose
@@ -24,7 +23,6 @@ from sdpa.distributed._roll_call import refusing_together
 
 Results = Tensor | tuple[Tensor, Tensor]
 
-_OPTIONS = tuple(signature(attention_problem).parameters)[3:]
 # A dimension, and whether its shards are balanced.
 _HEADS, _LENGTH = (HEAD_DIM, False), (LENGTH_DIM, True)
 
@@ -77,9 +75,7 @@ def checked_problem(
     query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
 ) -> tuple[Problem, Shape | None]:
     """The normalised problem, and what `normalise` returned."""
-    for name in options:
-        if name not in _OPTIONS:
-            raise RuntimeError(f"options must be among {', '.join(_OPTIONS)}, got {name}")
+    check_option_names(options)
     given = {name: option for name, option in options.items() if isinstance(option, Tensor)}
     check_plain(query=query, key=key, value=value, **given)
     problem = attention_problem(query, key, value, **options)

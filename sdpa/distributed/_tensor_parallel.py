@@ -1,5 +1,6 @@
 """A self-attention layer whose heads are split across the ranks."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,13 @@ class TensorParallelAttention(nn.Module):
         self.qkv_bias = parameter(sum(own_widths)) if bias else None
         self.out_bias = parameter(embed_dim) if bias else None
         self.reset_parameters()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "TensorParallelAttention":
+        """A copy shares the process group, which cannot be copied."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        memo[id(self.group)] = self.group
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
 
     def reset_parameters(self) -> None:
         """Draws whole projections, as `nn.Linear` does, and keeps this rank's part."""

@@ -1,6 +1,7 @@
 """DTensors through `sdpa.attention`."""
 
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 
 import sdpa
+from sdpa._dispatch import run_on
 from tests import oracle
 from tests.compare import F64, assert_close, assert_lse_close, leaf, randn
 from tests.distributed.support import kept_by_next_draw, on_ranks
@@ -118,3 +120,14 @@ def test_compiled_ranks_that_share_a_cache_keep_their_own_heads(ranks):
             torch.compiler.reset()
             attend = torch.compile(sdpa.attention, fullgraph=True)
             collectives_of_a_right_answer(mesh, placements, tensors, attend, **options)
+
+
+@on_ranks(2)
+def test_activation_leaves_length_shards_to_pytorch(ranks):
+    # Its context parallelism reorders them, so attending over the gathered whole would be wrong.
+    mesh = init_device_mesh("cpu", (ranks,))
+    for placement, is_routed in ((HEADS, True), (LENGTH, False)):
+        inputs = [spread(tensor, mesh, [placement]) for tensor in qkv(8, 8)]
+        with sdpa.activate(), mock.patch("sdpa._activate.run_on", wraps=run_on) as ours:
+            torch.nn.functional.scaled_dot_product_attention(*inputs)
+        assert ours.called == is_routed

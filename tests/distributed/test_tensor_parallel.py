@@ -1,5 +1,6 @@
 """The fused matmuls, and the layer that uses them."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -134,3 +135,11 @@ def test_what_the_layer_sends(ranks):
         with ended_transfers() as events:
             TensorParallelAttention(16, 4, sequence_parallel=sequence_parallel)(x)
         assert {event.operation for event in events if event.step > 0} == operations
+
+
+@on_ranks(2)
+def test_a_deep_copy_shares_only_the_group(ranks):
+    layer = TensorParallelAttention(16, 4, group=dist.group.WORLD)
+    twin, x = copy.deepcopy(layer), randn(1, 5, 16)
+    assert twin.group is layer.group and twin.qkv_weight is not layer.qkv_weight
+    assert torch.equal(twin(x), layer(x))

@@ -1,5 +1,6 @@
 """Which calls replay, and that each has the result and the effects of an eager call."""
 
+import copy
 import threading
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -281,3 +282,21 @@ def test_an_object_that_could_change_must_be_static(device):
 def test_a_built_in_function(device):
     x = torch.ones(2, device=device)
     assert replaying(torch.add, x, x)(x, x + 1).tolist() == [3, 3]
+
+
+def test_a_method_has_graphs_for_each_instance_and_copy(device):
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("factor", torch.tensor(2.0, device=device))
+
+        @sdpa.graphed
+        def step(self, x):
+            return x * self.factor
+
+    first, x = Scale(), torch.ones(3, device=device)
+    assert [first.step(x).sum().item() for _ in range(4)] == [6] * 4
+    second = copy.deepcopy(first)
+    second.factor.fill_(5)
+    assert [second.step(x).sum().item() for _ in range(3)] == [15] * 3
+    assert (first.step.cache_info().hits, second.step.cache_info().hits) == (2, 1)
