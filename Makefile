@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
@@ -22,11 +23,14 @@ venv:
 demo: build
 	$(BIN)/python -m sdpa demo
 
+# Idle OpenMP threads must not spin while another test process needs the core.
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
+
 test: build
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: build
-	$(BIN)/python -m pytest -m "" --hypothesis-profile=full $(ARGS)
+	$(PYTEST) -m "" --hypothesis-profile=full $(ARGS)
 
 bench: build
 	@$(BIN)/python -m pip install --quiet -r requirements-bench.txt

@@ -33,6 +33,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("isa", machine.cpu_isas(), indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run, tests that share builds or a pool of ranks stay in one process."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            if (folder := item.path.parent.name) in ("core", "distributed", "packaging"):
+                item.add_marker(pytest.mark.xdist_group(folder))
+            elif folder != "conformance":
+                item.add_marker(pytest.mark.xdist_group(f"{folder}.{item.path.stem}"))
+
+
 @pytest.fixture
 def isa(request):
     """Run the test once on each instruction set that this machine has."""
