@@ -26,7 +26,7 @@ IMPLEMENTATIONS = {"stock": "sdpa", "ours": "fused_attention"}
 CACHES = {"stock": DynamicCache, "ours": GrowingCache}
 TRAINING_TOKENS, PROMPT_TOKENS = 1024, 4096
 DECODE_STEPS = 16
-ROW = "{:<38}{:>11}{:>11}{:>10}{:>12}{:>12}"
+ROW = "{:<38}{:>13}{:>13}{:>11}{:>12}{:>12}"
 MIB = 1 << 20
 
 Work = Callable[[str], object]  # Takes "stock" or "ours".

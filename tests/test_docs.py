@@ -152,3 +152,10 @@ def test_the_feature_table_has_every_feature_and_the_backends_in_order():
 def test_the_feature_table_agrees_with_the_dispatcher(feature, gpus_at_hand):
     claims = feature_table()[feature]
     assert {backend: serves(backend, USES[feature]) for backend in claims} == claims
+
+
+def test_links_lead_somewhere(request):
+    root = request.config.rootpath
+    for page in [root / "README.md", *root.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#\s]+)[^)]*\)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
