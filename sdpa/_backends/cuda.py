@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from sdpa._backends import cpu  # noqa: F401  (registers the operators that the kernels join)
 from sdpa._backends.devices import GpuFacts
-from sdpa._backends.gpu import GpuBackend
+from sdpa._backends.gpu import GpuBackend, why_too_long
 from sdpa._backends.triton import why_no_triton
 from sdpa._forcing import forced_name
 from sdpa._problem import Problem
@@ -71,13 +71,7 @@ class CudaBackend(GpuBackend):
             return "takes no mask tensor"
         if self._would_copy_cache(problem) and forced_name() != self.name and not why_no_triton():
             return "would copy the whole cache to pad its head dim, which Triton reads in place"
-        # Comparing a symbolic length would add a guard, which export refuses.
-        if not torch.compiler.is_compiling():
-            pages = 1 if problem.block_table is None else problem.block_table.shape[1]
-            length = max(problem.query.shape[2], problem.key.shape[2] * pages)
-            if length > _LONGEST:
-                return f"takes lengths up to {_LONGEST}, got {length}"
-        return None
+        return why_too_long(problem, _LONGEST)
 
     def _would_copy_cache(self, problem: Problem) -> bool:
         tables = (problem.block_table, problem.cache_index, problem.key_ends)

@@ -88,3 +88,12 @@ class GpuBackend(KernelBackend):
                 RuntimeWarning,
                 stacklevel=2,
             )
+
+
+def why_too_long(problem: Problem, longest: int) -> str | None:
+    """Why kernels that count up to `longest` rows or key slots cannot run `problem`."""
+    if torch.compiler.is_compiling():
+        return None  # Comparing a symbolic length would add a guard, which export refuses.
+    pages = 1 if problem.block_table is None else problem.block_table.shape[1]
+    length = max(problem.query.shape[2], problem.key.shape[2] * pages)
+    return f"takes lengths up to {longest}, got {length}" if length > longest else None

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 
 from sdpa import _C  # noqa: F401  (defines the schemas that these operators copy)
 from sdpa._backends.devices import GpuFacts
-from sdpa._backends.gpu import GpuBackend
+from sdpa._backends.gpu import GpuBackend, why_too_long
 from sdpa._backends.op_checks import check_backward, check_forward
 from sdpa._imports import run_while_tracing
 from sdpa._ops import register_op_pair
@@ -29,12 +29,7 @@ class TritonBackend(GpuBackend):
         dim = max(problem.key.shape[3], problem.value.shape[3])
         if dim > _LARGEST_HEAD_DIM:
             return f"takes head dims up to {_LARGEST_HEAD_DIM}, got {dim}"
-        pages = 1 if problem.block_table is None else problem.block_table.shape[1]
-        for length in (problem.query.shape[2], problem.key.shape[2] * pages):
-            # Comparing a symbolic length would add a guard, which export refuses.
-            if not torch.compiler.is_compiling() and length > _LONGEST:
-                return f"takes lengths up to {_LONGEST}, got {length}"
-        return why_no_triton()
+        return why_too_long(problem, _LONGEST) or why_no_triton()
 
 
 @run_while_tracing
