@@ -14,11 +14,12 @@ from sdpa._dropout import ensure_seed
 from sdpa._layout import in_order_of
 from sdpa._problem import Problem
 from sdpa._reference import repeat_heads
+from sdpa.distributed._all_gather import all_gather_forward
 from sdpa.distributed._arguments import check_multiple, check_plain, name_and_size
 from sdpa.distributed._blocks import LENGTH_DIM
 from sdpa.distributed._by_heads import HEAD_DIM, head_shard_forward
-from sdpa.distributed._by_length import all_gather_forward, ring_forward
 from sdpa.distributed._collectives import all_to_all
+from sdpa.distributed._ring import ring_forward
 from sdpa.distributed._roll_call import refusing_together
 
 Results = Tensor | tuple[Tensor, Tensor]
@@ -32,8 +33,8 @@ def ring_attention(
 ) -> Results:
     """This rank's shard of `sdpa.attention` over the whole sequence, from its shards of the inputs.
 
-    Keys and values travel round the ring of ranks while the previous ones are used, so no rank
-    holds more than two shards besides its own. It takes every option but `mask`.
+    Keys and values travel round the ring of ranks while the previous ones are used, so a rank holds
+    only a few shards at a time. It takes every option but `mask`.
     """
     return _keeping_rows("ring_attention", ring_forward, query, key, value, group, options)
 

@@ -11,7 +11,7 @@ from sdpa._backends.base import Backend, KernelBackend
 from sdpa._composite import pad_head_dims
 from sdpa._layout import empty_in_order_of
 from sdpa._ops import BACKWARD_OF
-from sdpa._problem import UNBOUNDED, Problem, accumulation_dtype
+from sdpa._problem import Problem, accumulation_dtype
 from sdpa.distributed._shards import Span
 
 LENGTH_DIM = 2
@@ -80,33 +80,6 @@ def weight_of(logit: Tensor, row_max: Tensor) -> Tensor:
 
 def share_of(part: Tensor, whole: Tensor) -> Tensor:
     return part / whole.masked_fill(whole == 0, 1)
-
-
-def cut_block(
-    problem: Problem, rows: Span, keys: Span, key: Tensor, value: Tensor
-) -> Problem | None:
-    """The part of `problem` that pairs two spans, or None if the window hides it all.
-
-    `problem.diagonal` places row 0 of the whole sequence. `key` and `value` hold the span `keys`.
-    """
-    diagonal = problem.diagonal + rows.start - keys.start
-    left, right = problem.window_left, problem.window_right
-    if left != UNBOUNDED and diagonal - left >= keys.length:
-        return None
-    if right != UNBOUNDED and diagonal + rows.length + right <= 0:
-        return None
-    return replace(
-        problem,
-        query=rows.of_shard(problem.query, LENGTH_DIM),
-        key=keys.of_shard(key, LENGTH_DIM),
-        value=keys.of_shard(value, LENGTH_DIM),
-        bottom_right=False,
-        diagonal=diagonal,
-        row_offset=problem.row_offset + rows.start,
-        key_offset=problem.key_offset + keys.start,
-        sinks=None,
-        wide_results=True,
-    )
 
 
 def forward(backend: Backend, block: Problem) -> Softmax:

@@ -18,6 +18,10 @@ class Span(NamedTuple):
     start: int
     length: int
 
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
     def of_shard(self, shard: Tensor, dim: int) -> Tensor:
         return shard.narrow(dim, self.local, self.length)
 

@@ -1,6 +1,7 @@
 """The three forms over a sharded sequence, against one process."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.distributed.support import (
     ended_transfers,
     every_option,
     on_ranks,
+    summed,
 )
 from tests.inputs import qkv
 
@@ -202,13 +204,51 @@ def test_the_ring_passes_each_shard_of_grouped_heads_once_to_the_next_rank(ranks
         assert got == [(step, peer, key.nbytes) for step in (1, 1, 2, 2, 3, 3)]
 
 
+def keys_sent(whole, **options):
+    """How many keys, and how many keys' gradients, all ranks send in forward and in backward."""
+    inputs = [leaf(shard(tensor, 2)) for tensor in whole]
+    with ended_transfers() as events:
+        ring_attention(*inputs, **options).sum().backward()
+    sent = [e for e in events if e.kind == "send" and e.step > 0]
+    passes = [
+        [e.bytes for e in sent if e.operation.endswith(name)] for name in ("forward", "backward")
+    ]
+    one_key_and_value = 2 * whole[1][:, :, 0].nbytes
+    forward, backward = (summed(torch.tensor(list(map(sum, passes)))) / one_key_and_value).tolist()
+    return forward, backward - forward
+
+
+@on_ranks(2, 4)
+def test_the_ring_sends_only_keys_that_a_later_rank_sees(ranks):
+    chunk, hops = 10, ranks - 1
+    whole = qkv(2 * ranks * chunk, 2 * ranks * chunk)
+    everything = 2 * ranks * chunk * hops
+    assert keys_sent(whole) == (everything, everything)
+    assert keys_sent(whole, causal=True)[0] == everything - chunk * hops  # Not the last chunk.
+    assert keys_sent(whole, window=(0, 0)) == (0, 0)
+    # An early chunk's last 3 keys make one hop, and their gradients go on round the ring. With a
+    # late chunk it is the reverse. No other rank sees the last early chunk, or the last late one.
+    edges = 3 * hops * (1 + hops)
+    assert keys_sent(whole, window=(3, 0)) == (edges, edges)
+
+
+@on_ranks(3, 4)
+def test_the_ring_under_every_small_window(ranks):
+    for rows, keys in ((24, 24), (24, 48), (48, 24)):
+        inputs = qkv(rows, keys, heads=1)
+        for window in product([0, 1, 4, 7, 13, None], [0, 3, 9, None]):
+            assert_like_one_process(ring_attention, inputs, window=window)
+
+
 @on_ranks(3)
 def test_the_ring_computes_while_its_transfers_are_under_way(ranks):
     inputs = [leaf(shard(tensor, 2)) for tensor in qkv(36, 36)]
     with torch.profiler.profile() as profile:
-        ring_attention(*inputs, causal=True)
-    letters = {"c10d::recv_": "r", "c10d::send": "s", "sdpa::attention_forward": "A"}
+        ring_attention(*inputs).sum().backward()
+    letters = {"c10d::recv_": "r", "c10d::send": "s"}
+    letters |= {"sdpa::attention_forward": "F", "sdpa::attention_backward": "B"}
     events = sorted(profile.events(), key=lambda event: event.time_range.start)
     order = "".join(letters.get(event.name, "") for event in events)
-    # The roll call, then each turn's transfers before its visible blocks.
-    assert order == "rrss" + "rrssAAA" + "rrssAA" + "AA"
+    # The roll call, then each turn's transfers before its blocks.
+    forward = "rrss" + "rrssFFFF" + "rrssFFFF" + "FFFF"
+    assert order == forward + "rrss" + "rrssBB" + "rrssBBBB" + "rrssBBBB" + "rrssBB"

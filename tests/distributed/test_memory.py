@@ -28,21 +28,22 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-@on_ranks(4)
-def test_a_ranks_peak_depends_only_on_its_shard(ranks):
-    """So at a given length it falls as 1 / ranks."""
-    inputs, three = [leaf(tensor) for tensor in qkv(256, 256, 64)], dist.new_group([0, 1, 2])
+@on_ranks(5)
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_ranks_peak_depends_only_on_its_shard(ranks, causal):
+    """So at a given length it falls as 1 / ranks. Four are the fewest to fill every buffer."""
+    inputs, four = [leaf(tensor) for tensor in qkv(256, 256, 64)], dist.new_group([0, 1, 2, 3])
 
-    def peak(group):
+    def peak(group, causal):
         def step():
-            torch.autograd.grad(ring_attention(*inputs, causal=True, group=group).sum(), inputs)
+            torch.autograd.grad(ring_attention(*inputs, causal=causal, group=group).sum(), inputs)
 
         return peak_tensor_bytes(step)
 
-    with_four = peak(None)
-    assert with_four < 16 * inputs[0].nbytes
-    if dist.get_rank() < 3:
-        assert with_four <= 1.05 * peak(three)
+    with_five = peak(None, causal)
+    assert with_five < 16 * inputs[0].nbytes
+    if dist.get_rank() < 4:
+        assert with_five <= 1.05 * peak(four, causal=False)
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
