@@ -1,7 +1,10 @@
 """Takes a problem to the backend that serves it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -15,6 +18,8 @@ from sdpa._composite import normalise, unfold
 from sdpa._forcing import force, forced_name
 from sdpa._problem import Problem, Result
 from sdpa._transforms import needs_formula
+
+T = TypeVar("T")
 
 # Unless one is forced, the first of these that can serve a problem does.
 PREFERENCE: list[Backend] = [CPU, TORCH, REFERENCE]
@@ -48,20 +53,23 @@ def attend(problem: Problem) -> Result:
 
 
 def run_on(chosen: Backend, problem: Problem, lead: Shape | None) -> Result:
+    result = observed(chosen.run, chosen, problem)
+    return result if lead is None else unfold(result, lead)
+
+
+def observed(run: Callable[[Problem], T], chosen: Backend, problem: Problem, *labels: str) -> T:
+    """`run(problem)`, shown to the tally and the profiler as a call of `chosen`."""
     if torch.compiler.is_dynamo_compiling():
         if _tally.current is not None:
-            _tally.add_compiled(*kind_of_call(chosen, problem))
-        result = chosen.run(problem)
-    elif _tally.current is None and not torch._C._autograd._profiler_enabled():
-        result = chosen.run(problem)
-    else:
-        counting = _tally.counting(
-            lambda: kind_of_call(chosen, problem), problem.query, problem.key
-        )
-        # Unlike `record_function`, this is no operator, so no tracer records it.
-        with counting, torch._C._profiler._RecordFunctionFast(f"sdpa::{chosen.name}"):
-            result = chosen.run(problem)
-    return result if lead is None else unfold(result, lead)
+            _tally.add_compiled(*kind_of_call(chosen, problem, *labels))
+        return run(problem)
+    if _tally.current is None and not torch._C._autograd._profiler_enabled():
+        return run(problem)
+    kind = partial(kind_of_call, chosen, problem, *labels)
+    # Unlike `record_function`, this is no operator, so no tracer records it.
+    profiled = torch._C._profiler._RecordFunctionFast(f"sdpa::{chosen.name}")
+    with _tally.counting(kind, problem.query, problem.key), profiled:
+        return run(problem)
 
 
 def choose(problem: Problem) -> Backend:
@@ -76,8 +84,9 @@ def choose(problem: Problem) -> Backend:
     raise RuntimeError(f"{subject} serve this call: {reasons}")
 
 
-def kind_of_call(chosen: Backend, problem: Problem) -> _tally.Kind:
-    return _tally.Kind(chosen.name, _tally.describe(problem), _why_fell_back(chosen, problem))
+def kind_of_call(chosen: Backend, problem: Problem, *labels: str) -> _tally.Kind:
+    description = ", ".join([_tally.describe(problem), *labels])
+    return _tally.Kind(chosen.name, description, _why_fell_back(chosen, problem))
 
 
 def _why_fell_back(chosen: Backend, problem: Problem) -> str:

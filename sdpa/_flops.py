@@ -3,6 +3,7 @@
 As in PyTorch's own formulas, only matrix products count, and hidden scores count too.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -16,21 +17,25 @@ from sdpa._problem import Problem
 
 _BACKWARD_ONLY_ARGUMENTS = 6
 
+# From an operator's arguments.
+Formula = Callable[..., int]
 
-def register_flop_formulas(forward: OpOverload, backward: OpOverload) -> None:
+
+def register_flop_formula(op: OpOverload, formula: Formula) -> None:
     def register(counter: ModuleType) -> None:
-        counter.register_flop_formula(forward.overloadpacket, get_raw=True)(_forward_flops)
-        counter.register_flop_formula(backward.overloadpacket, get_raw=True)(_backward_flops)
+        counter.register_flop_formula(op.overloadpacket, get_raw=True)(
+            lambda *arguments, out_val=None: formula(*arguments)
+        )
 
     when_imported("torch.utils.flop_counter", register)  # It imports Triton.
 
 
-def _forward_flops(*arguments: Any, out_val: object = None) -> int:
+def forward_flops(*arguments: Any) -> int:
     problem = Problem(*arguments)
     return 2 * _count_scores(problem) * (problem.key.shape[3] + problem.value.shape[3])
 
 
-def _backward_flops(*arguments: Any, out_val: object = None) -> int:
+def backward_flops(*arguments: Any) -> int:
     """The scores again and the query's and key's gradients; the weights' and the value's."""
     problem = Problem(*arguments[_BACKWARD_ONLY_ARGUMENTS:])
     return 2 * _count_scores(problem) * (3 * problem.key.shape[3] + 2 * problem.value.shape[3])

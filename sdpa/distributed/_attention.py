@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from sdpa._api import attention_problem, check_option_names
 from sdpa._checks import Shape
 from sdpa._composite import normalise, unfold
-from sdpa._dispatch import choose
+from sdpa._dispatch import BACKENDS, choose, observed
 from sdpa._dropout import ensure_seed
 from sdpa._layout import in_order_of
 from sdpa._problem import Problem
@@ -101,7 +101,16 @@ def run_form(
     problem.for_backward = True
     if problem.dropout_p:
         ensure_seed(problem)  # Every rank draws, which keeps equally seeded generators in step.
-    out, row_max, row_sum = forward(group_name, backend, *problem.arguments())
+    return run_operator(forward, group_name, backend, problem)
+
+
+def run_operator(
+    forward: CustomOpDef, group_name: str, backend: str, problem: Problem
+) -> tuple[Tensor, Tensor | None]:
+    def run(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+        return forward(group_name, backend, *problem.arguments())
+
+    out, row_max, row_sum = observed(run, BACKENDS[backend], problem, "across ranks")
     return out, row_max + row_sum.log() if problem.return_lse else None
 
 

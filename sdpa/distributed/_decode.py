@@ -14,7 +14,13 @@ from sdpa._ops import fake_forward
 from sdpa._problem import UNBOUNDED, Problem
 from sdpa.distributed import _blocks
 from sdpa.distributed._arguments import name_and_size
-from sdpa.distributed._attention import Results, as_returned, checked_problem, choose_backend
+from sdpa.distributed._attention import (
+    Results,
+    as_returned,
+    checked_problem,
+    choose_backend,
+    run_operator,
+)
 from sdpa.distributed._blocks import LENGTH_DIM, Softmax, share_of, weight_of
 from sdpa.distributed._channel import Channel
 from sdpa.distributed._forms import as_result, option_terms, prefixed_schema
@@ -47,8 +53,7 @@ def sharded_decode(
             _check_lengths(cache_seqlens, problem)
             problem.key_ends = cache_seqlens
         backend = choose_backend(problem)
-    out, row_max, row_sum = _decode(group_name, backend, *problem.arguments())
-    return as_returned(out, row_max + row_sum.log() if problem.return_lse else None, lead)
+    return as_returned(*run_operator(_decode, group_name, backend, problem), lead)
 
 
 def _check_lengths(lengths: Tensor, problem: Problem) -> None:

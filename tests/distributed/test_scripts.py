@@ -41,4 +41,4 @@ def test_the_example_follows_the_loss_curve_of_one_process(size):
 @pytest.mark.slow
 def test_the_benchmark_runs():
     output = output_of("-m", "bench.distributed", "--tokens=256", "--width=64", "--seconds=0")
-    assert len(re.findall(r"\d\.\d\dx$", output, re.MULTILINE)) == 8
+    assert len(re.findall(r"\d\.\d\dx ", output)) == 10

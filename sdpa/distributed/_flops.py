@@ -1,0 +1,44 @@
+"""This rank's share of each operator's cost, for `FlopCounterMode`, which cannot look inside."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from sdpa._flops import Formula, backward_flops, forward_flops, register_flop_formula
+
+
+def _over_all_ranks_keys(formula: Formula) -> Formula:
+    def flops(group_name: Any, backend: str, *arguments: Any) -> int:
+        return _resolve_process_group(group_name).size() * formula(*arguments)
+
+    return flops
+
+
+def _after(prefix: int, formula: Formula) -> Formula:
+    return lambda *arguments: formula(*arguments[prefix:])
+
+
+def _matmul_flops(x: Tensor, weight: Tensor, *_: Any) -> int:
+    return 2 * x.numel() * weight.shape[1]
+
+
+def _all_gather_matmul_flops(x: Tensor, weight: Tensor, *scalars: Any) -> int:
+    group_size = scalars[-1]
+    return group_size * _matmul_flops(x, weight)
+
+
+def register_flop_formulas() -> None:
+    formulas: dict[str, Formula] = {
+        "sharded_decode": _after(2, forward_flops),
+        "all_gather_matmul": _all_gather_matmul_flops,
+        "matmul_reduce_scatter": _matmul_flops,
+    }
+    for direction, formula in (("forward", forward_flops), ("backward", backward_flops)):
+        formulas[f"ring_attention_{direction}"] = _over_all_ranks_keys(formula)
+        formulas[f"all_gather_attention_{direction}"] = _over_all_ranks_keys(formula)
+        formulas[f"head_shard_attention_{direction}"] = _after(2, formula)
+        formulas[f"placed_attention_{direction}"] = _after(5, formula)
+    for name, formula in formulas.items():
+        register_flop_formula(getattr(torch.ops.sdpa_distributed, name).default, formula)
