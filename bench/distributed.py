@@ -7,11 +7,11 @@ It starts its own one-thread gloo ranks on loopback, and needs an idle core for 
 
 import argparse
 import os
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from statistics import median, quantiles
 
 import torch
 import torch.distributed as dist
@@ -40,7 +40,10 @@ def attention_contenders(tokens: int, backward: bool) -> Contenders:
     # The other ranks sleep meanwhile, so the baseline has the machine to itself.
     alone = partial(step, sdpa.attention, whole) if dist.get_rank() == 0 else lambda: None
     forms = {form: partial(step, getattr(distributed, form), shards) for form in FORMS}
-    return {"one rank": alone, **forms}
+    # What the machine allows: cores that share a cache or a host slow each other down.
+    own_heads = [tensor.tensor_split(dist.get_world_size(), 1)[dist.get_rank()] for tensor in whole]
+    apart = partial(step, sdpa.attention, own_heads)
+    return {"one rank": alone, "no communication": apart, **forms}
 
 
 def all_gather_contenders(tokens: int, width: int) -> Contenders:
@@ -86,10 +89,12 @@ def compare(title: str, contenders: Contenders, seconds: float) -> None:
     samples = take_turns(timed, rounds=int(rounds), warm_up=False)
     if dist.get_rank() == 0:
         print(f"\n{title} ({int(rounds)} rounds)")
-        (baseline, before), *others = [(name, statistics.median(t)) for name, t in samples.items()]
-        print(f"  {baseline:28} {1e3 * before:8.1f} ms")
+        (baseline, before), *others = samples.items()
+        print(f"  {baseline:28} {1e3 * median(before):8.1f} ms")
         for name, after in others:
-            print(f"  {name:28} {1e3 * after:8.1f} ms  {before / after:5.2f}x", flush=True)
+            low, _, high = quantiles([b / a for b, a in zip(before, after, strict=True)])
+            speed = f"{median(before) / median(after):5.2f}x  (quartiles {low:.2f} and {high:.2f})"
+            print(f"  {name:28} {1e3 * median(after):8.1f} ms  {speed}", flush=True)
 
 
 def run_rank(rank: int, options: argparse.Namespace, folder: str) -> None:
@@ -102,9 +107,9 @@ def run_rank(rank: int, options: argparse.Namespace, folder: str) -> None:
     for backward, passes in ((False, "forward"), (True, "forward and backward")):
         title = f"Causal attention, {HEADS} heads of {DIM}, {passes}"
         compare(title, attention_contenders(tokens, backward), seconds)
-    compare(f"QKV projection, width {width}", all_gather_contenders(tokens, width), seconds / 3)
+    compare(f"QKV projection, width {width}", all_gather_contenders(tokens, width), seconds / 6)
     contenders = reduce_scatter_contenders(tokens, width)
-    compare(f"Output projection, width {width}", contenders, seconds / 3)
+    compare(f"Output projection, width {width}", contenders, seconds / 6)
     dist.destroy_process_group()
 
 
@@ -113,7 +118,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--width", type=int, default=1024, help="of the matmuls' layer")
-    parser.add_argument("--seconds", type=float, default=15, help="for each table of attention")
+    parser.add_argument("--seconds", type=float, default=90, help="for each table of attention")
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as folder:

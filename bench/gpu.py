@@ -119,7 +119,9 @@ def report(chosen: list[Case], device: str) -> list[dict]:
     print(f"Speed as a multiple of {BASELINE}'s, in bfloat16.\n")
     print(f"| batch x heads/kv heads x keys x dim | {BASELINE}, ms | {' | '.join(others)} |")
     print("| --- " * (2 + len(others)) + "|")
-    records, speedups, notes = [], {}, {}
+    records = []
+    speedups: dict[tuple[str, str, int], list[float]] = {}
+    notes: dict[str, None] = {}  # An ordered set.
     for case in chosen:
         seconds, absent = measure(case, device)
         records.append(asdict(case) | {"seconds": seconds, "absent": absent})

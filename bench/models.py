@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
 from transformers.utils import logging
 
 import sdpa
@@ -49,11 +49,11 @@ class Measurement:
         )
 
 
-def load(name: str) -> torch.nn.Module:
+def load(name: str) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
-def contenders(model: torch.nn.Module, work: Work) -> dict[str, Callable[[], object]]:
+def contenders(model: PreTrainedModel, work: Work) -> dict[str, Callable[[], object]]:
     def run(side: str) -> object:
         model.config._attn_implementation = IMPLEMENTATIONS[side]
         with sdpa.backend("cpu"):  # Stock never calls us. Ours cannot fall back.
@@ -65,7 +65,7 @@ def contenders(model: torch.nn.Module, work: Work) -> dict[str, Callable[[], obj
 def measure(
     name: str,
     tokens: int,
-    model: torch.nn.Module,
+    model: PreTrainedModel,
     work: Work,
     *,
     rounds: int,
