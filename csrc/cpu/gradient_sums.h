@@ -7,6 +7,7 @@
 namespace sdpa::cpu::SDPA_ISA {
 
 // Sums that outlive a work item, because another round or the final reduction takes them up.
+// Where a gradient has the dtype and layout for it, it holds its own sums.
 template <class Real>
 class SharedSums {
  public:
@@ -17,11 +18,19 @@ class SharedSums {
       sink_terms = {terms.data, kDtype, params.heads * terms.stride, terms.stride, 1, 1};
     }
     if (plan.parts == 1) return;
-    grad_query = allocate(storage_[1], batch, params.heads, params.rows, params.key_dim);
-    grad_key =
-        allocate(storage_[2], params.key_batches, params.key_heads, params.keys, params.key_dim);
-    grad_value = allocate(storage_[3], params.key_batches, params.value_heads, params.keys,
-                          params.value_dim);
+    // A query tile's sums are packed before use, so any layout will do for them.
+    grad_query = params.grad_query.dtype == kDtype
+                     ? params.grad_query
+                     : allocate(storage_[1], batch, params.heads, params.rows, params.key_dim);
+    const auto for_keys = [&](const TensorView& gradient, Buffer<Real>& storage, int64_t heads,
+                              int64_t dim) {
+      const bool is_like_a_buffer = gradient.dtype == kDtype && gradient.row_stride == dim &&
+                                    dim * sizeof(Real) % kCacheLine == 0;
+      return is_like_a_buffer ? gradient
+                              : allocate(storage, params.key_batches, heads, params.keys, dim);
+    };
+    grad_key = for_keys(params.grad_key, storage_[2], params.key_heads, params.key_dim);
+    grad_value = for_keys(params.grad_value, storage_[3], params.value_heads, params.value_dim);
   }
 
   static TensorView allocate(Buffer<Real>& storage, int64_t batch, int64_t heads, int64_t rows,
