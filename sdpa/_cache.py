@@ -58,6 +58,7 @@ def cache_append(
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     interleaved: bool = True,
+    query_positions: int = 0,
 ) -> Tensor:
     """Writes `k` and `v` after each sequence's end, and returns the new ends.
 
@@ -82,7 +83,7 @@ def cache_append(
         good &= (cache_batch_idx >= 0) & (cache_batch_idx < entries)
 
     if rotary_cos is not None and rotary_sin is not None and tokens > 0:
-        good &= end <= rotary_cos.shape[0]
+        good &= old_end + max(tokens, query_positions) <= rotary_cos.shape[0]
         k = rotary(k, rotary_cos, rotary_sin, cache_seqlens, interleaved)
 
     if min(sequences, tokens, entries, capacity) > 0:

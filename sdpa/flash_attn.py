@@ -258,14 +258,15 @@ def flash_attn_with_kvcache(
         backend = choose(problem)
 
         if k is not None:
+            advance = problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
             if rotary_cos is not None:
-                advance = problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
                 problem.query = _cache.ROTARY(
                     q, rotary_cos, rotary_sin, cache_seqlens, rotary_interleaved, advance
                 ).transpose(1, 2)
+            # A compiler may run the append first, so it checks the query's positions too.
             problem.key_ends = _cache.APPEND(
                 k_cache, v_cache, k, v, cache_seqlens, cache_leftpad, cache_batch_idx, block_table,
-                rotary_cos, rotary_sin, rotary_interleaved,
+                rotary_cos, rotary_sin, rotary_interleaved, q.shape[1] if advance else 1,
             )  # fmt: skip
             if not torch.compiler.is_compiling():
                 torch.autograd.graph.increment_version((k_cache, v_cache))

@@ -35,7 +35,7 @@ cpu::Rotation read_rotation(const Tensor& rotary_cos, const Tensor& rotary_sin, 
              "rotary_cos must have at most head dim / 2 = ", x.sizes[kDim] / 2,
              " columns, got shape ", ShapeOf{cos});
   for (int64_t i = 0; i < x.sizes[kBatch] && x.sizes[kLength] > 0; ++i) {
-    SDPA_CHECK(0 <= first[i] && first[i] + span <= positions, "rotary_cos has positions 0 to ",
+    SDPA_CHECK(0 <= first[i] && span <= positions - first[i], "rotary_cos has positions 0 to ",
                positions - 1, ", but cache_seqlens puts sequence ", i, " at ", first[i], " to ",
                first[i] + span - 1);
   }
@@ -99,7 +99,7 @@ void place_sequences(cpu::AppendParams& params, const int32_t* lengths, int32_t*
 Tensor cache_append(Tensor k_cache, Tensor v_cache, Tensor k, Tensor v, Tensor cache_seqlens,
                     OptionalTensor cache_leftpad, OptionalTensor cache_batch_idx,
                     OptionalTensor block_table, OptionalTensor rotary_cos,
-                    OptionalTensor rotary_sin, bool interleaved) {
+                    OptionalTensor rotary_sin, bool interleaved, int64_t query_positions) {
   const Argument keys("k_cache", k_cache, 4), values("v_cache", v_cache, 4, keys);
   const Argument new_keys("k", k, 4, keys), new_values("v", v, 4, keys);
   cpu::AppendParams params;
@@ -133,8 +133,8 @@ Tensor cache_append(Tensor k_cache, Tensor v_cache, Tensor k, Tensor v, Tensor c
   SDPA_CHECK(rotary_cos.has_value() == rotary_sin.has_value(),
              "rotary_cos and rotary_sin must be given together");
   if (rotary_cos) {
-    params.rotation =
-        read_rotation(*rotary_cos, *rotary_sin, interleaved, new_keys, lengths, params.rows);
+    const int64_t span = larger(params.rows, query_positions);
+    params.rotation = read_rotation(*rotary_cos, *rotary_sin, interleaved, new_keys, lengths, span);
   }
 
   params.key = heads_second(keys.mutable_view());
@@ -155,7 +155,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(sdpa, library) {
       "cache_append(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, "
       "Tensor cache_seqlens, Tensor? cache_leftpad=None, Tensor? cache_batch_idx=None, "
       "Tensor? block_table=None, Tensor? rotary_cos=None, Tensor? rotary_sin=None, "
-      "bool interleaved=True) -> Tensor");
+      "bool interleaved=True, SymInt query_positions=0) -> Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sdpa, CPU, library) {

@@ -181,3 +181,10 @@ def test_opcheck_rotary():
     x = randn(2, 4, 3, 8).transpose(1, 2)
     results = torch.library.opcheck(_cache.ROTARY, (x, *rotary_tables(9, 2, F32), int32([0, 6])))
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_any_device_append_writes_nothing_for_a_query_past_the_tables():
+    caches, new, tables = torch.zeros(2, 2, 4, 1, 4), randn(2, 2, 1, 1, 4), rotary_tables(3, 2, F32)
+    options = dict(zip(("rotary_cos", "rotary_sin"), tables, strict=True), query_positions=3)
+    assert _cache.cache_append(*caches, *new, int32([0, 1]), **options).tolist() == [1, -1]
+    assert caches[:, 0].any() and not caches[:, 1].any()

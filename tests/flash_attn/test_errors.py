@@ -148,3 +148,14 @@ def test_bad_varlen(changes, message):
 def test_bad_dense(function, shapes, message):
     with pytest.raises(RuntimeError, match=message):
         getattr(flash_attn, function)(*(ones(*shape) for shape in shapes))
+
+
+def test_compiled_code_checks_the_querys_positions_before_the_append():
+    """Nothing orders the append after the query's rotation, and Inductor runs it first."""
+    caches, new = randn(2, 1, 6, 2, 8), ones(1, 1, 2, 8)
+    k_cache, v_cache = caches[0].clone(), caches[1].clone()
+    step = torch.compile(flash_attn.flash_attn_with_kvcache, fullgraph=True)
+    options = tables(3, 2) | {"cache_seqlens": int32([1]), "causal": True}
+    with pytest.raises(RuntimeError, match="sequence 0 at 1 to 3"):
+        step(ones(1, 3, 2, 8), k_cache, v_cache, new, new, **options)
+    assert torch.equal(torch.stack([k_cache, v_cache]), caches)
