@@ -61,14 +61,19 @@ def all_to_all_attention(
         check_multiple("the number of query heads (some for each rank)", heads, ranks)
         backend = choose_backend(problem)
 
+    def by_heads(tensor: Tensor, role: str) -> Tensor:
+        divisible, heads = _divisible_heads(tensor, ranks), tensor.shape[HEAD_DIM]
+        return all_to_all(divisible, *_HEADS, *_LENGTH, group_name, ranks, role, heads)
+
+    def by_length(tensor: Tensor, role: str) -> Tensor:
+        return all_to_all(tensor, *_LENGTH, *_HEADS, group_name, ranks, role)
+
     own_query = problem.query
-    problem.query, problem.key, problem.value = [
-        all_to_all(_divisible_heads(tensor, ranks), *_HEADS, *_LENGTH, group_name, ranks)
-        for tensor in (problem.query, problem.key, problem.value)
-    ]
+    problem.query = by_heads(problem.query, "query")
+    problem.key, problem.value = by_heads(problem.key, "key"), by_heads(problem.value, "value")
     out, lse = run_form(head_shard_forward, group_name, backend, problem)
-    out = in_order_of(own_query, all_to_all(out, *_LENGTH, *_HEADS, group_name, ranks))
-    lse = None if lse is None else all_to_all(lse, *_LENGTH, *_HEADS, group_name, ranks)
+    out = in_order_of(own_query, by_length(out, "out" if lse is None else "out with return_lse"))
+    lse = None if lse is None else by_length(lse, "lse")
     return as_returned(out, lse, lead)
 
 

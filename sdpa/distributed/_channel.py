@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from sdpa.distributed import _hooks
-from sdpa.distributed._errors import peer_error
+from sdpa.distributed._errors import is_about_a_peer, peer_error
 
 # gloo matches messages by tag, so ours never meet the application's.
 _DATA_TAG = 0x5D9A
 ROLL_CALL_TAG = _DATA_TAG + 1
-_BACKENDS_OWN_TIMEOUT = timedelta(0)
+_BACKENDS_OWN_TIMEOUT, _LEAST_TIMEOUT = timedelta(0), timedelta(milliseconds=1)
 
 Message = tuple[int, Tensor]  # (the peer's rank in the group, a contiguous tensor)
 
@@ -32,7 +32,7 @@ class _Transfer:
     started: float = field(default_factory=time.perf_counter)
     works: Sequence[dist.Work] = ()
     failure: RuntimeError | None = None
-    timeout: timedelta = _BACKENDS_OWN_TIMEOUT
+    timeout: timedelta | None = None  # None leaves it to the backend.
 
 
 class Channel:
@@ -85,7 +85,7 @@ class Channel:
     def all_gather(self, part: Tensor) -> Tensor:
         """Every rank's `part`, stacked."""
         parts = part.new_empty((self.size, *part.shape))
-        self._collective("all_gather", _all_gather, parts.view(-1), _flat(part))
+        self._collective("all_gather", _all_gather, _bytes(parts), _bytes(part))
         return parts
 
     def reduce_scatter(self, parts: Tensor) -> Tensor:
@@ -124,8 +124,14 @@ class Channel:
             for kind, peer, tensor in messages
         ]
         events = [self._event(kind, self.global_rank(peer), data) for kind, peer, data in messages]
+        device = messages[0][2].device
+        backend = self.group._get_backend(device)
+        if backend.name() == "gloo" and device.type != "cpu":
+            raise RuntimeError(
+                f"{self.operation} got tensors on {device.type}, which gloo cannot send: "
+                'create the group with "cpu:gloo,cuda:nccl"'
+            )
         transfer = _start(events, partial(dist.batch_isend_irecv, calls))
-        backend = self.group._get_backend(messages[0][2].device)
         if backend.name() == "gloo":  # Its messages miss later changes to the group's timeout.
             transfer.timeout = backend.options._timeout
         return transfer
@@ -136,7 +142,8 @@ class Channel:
 
     def _finish(self, transfers: Sequence[_Transfer]) -> None:
         """Waits for all even if one fails, so that living peers are not left to blame this rank."""
-        errors = [error for error in map(_wait, transfers) if error is not None]
+        since = time.perf_counter()
+        errors = [error for each in transfers if (error := _wait(each, since)) is not None]
         if errors:
             raise errors[0]
 
@@ -152,14 +159,21 @@ def _start(events: list[_hooks.CollectiveEvent], start: Callable[[], Any]) -> _T
     return transfer
 
 
-def _wait(transfer: _Transfer) -> RuntimeError | None:
+def _time_left(transfer: _Transfer, since: float) -> timedelta:
+    """A step has one timeout, however many messages it waits for."""
+    if transfer.timeout is None:
+        return _BACKENDS_OWN_TIMEOUT
+    return max(transfer.timeout - timedelta(seconds=time.perf_counter() - since), _LEAST_TIMEOUT)
+
+
+def _wait(transfer: _Transfer, since: float) -> RuntimeError | None:
     try:
         for work in transfer.works:
-            work.wait(transfer.timeout)
+            work.wait(_time_left(transfer, since))
     except RuntimeError as failure:
         transfer.failure = failure
     error = transfer.failure
-    if error is not None and _is_about_a_peer(error):
+    if error is not None and is_about_a_peer(error):
         first = transfer.events[0]
         is_one_peer = all(event.peer == first.peer for event in transfer.events)
         error = peer_error(error, first.operation, first.step, first.peer if is_one_peer else None)
@@ -169,14 +183,13 @@ def _wait(transfer: _Transfer) -> RuntimeError | None:
     return error
 
 
-def _is_about_a_peer(error: RuntimeError) -> bool:
-    """Not, say, about a dtype or a device that the group does not take."""
-    text = str(error)
-    return isinstance(error, dist.DistError) or "gloo/transport" in text or "pair closure" in text
-
-
 def _flat(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Backends know fewer dtypes than torch. A lone element needs its stride spelt out."""
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 # torch 2.13 renames these two.

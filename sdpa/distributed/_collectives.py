@@ -74,10 +74,16 @@ def all_to_all(
     join_balanced: bool,
     group_name: str,
     group_size: int,
+    role: str = "",
+    heads: int = 0,
 ) -> Tensor:
-    """From a shard along `join_dim` to a shard along `split_dim`."""
+    """From a shard along `join_dim` to a shard along `split_dim`.
+
+    `role` and `heads` are only for the roll call, to which unlike tensors may look alike.
+    """
     layouts = (split_dim, split_balanced, join_dim, join_balanced)
-    channel = open_channel("all_to_all", group_name, x.device, x=x, layouts=layouts)
+    terms = {"x": x, "layouts": layouts, "role": role, "heads": heads}
+    channel = open_channel("all_to_all", group_name, x.device, **terms)
     check_group_size(channel, group_size)
     parts = channel.all_to_all(_shards.split(x, split_dim, channel.size, split_balanced))
     return _shards.join(parts, join_dim, join_balanced)
@@ -94,7 +100,9 @@ def _(x: Tensor, dim: int, balanced: bool, group_name: str, group_size: int) -> 
 
 
 @all_to_all.register_fake
-def _(x: Tensor, split_dim: int, _: bool, join_dim: int, __: bool, ___: str, ranks: int) -> Tensor:
+def _(
+    x: Tensor, split_dim: int, _: bool, join_dim: int, __: bool, ___: str, ranks: int, *terms: Any
+) -> Tensor:
     shape = _shards.resized(x, split_dim, x.shape[split_dim] // ranks)
     shape[join_dim] *= ranks
     return x.new_empty(shape)
@@ -105,12 +113,16 @@ def _same_shape(x: Tensor, group_name: str) -> Tensor:
 
 
 def _backward_is(opposite: Any) -> Any:
-    return lambda ctx, grad: (opposite(grad, *ctx.scalars), *[None] * len(ctx.scalars))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # The dispatcher leaves out trailing arguments that have their defaults.
+        return opposite(grad, *ctx.scalars), *[None] * (len(ctx.needs_input_grad) - 1)
+
+    return backward
 
 
 def _all_to_all_reversed(x: Tensor, *scalars: Any) -> Tensor:
-    split, join, group = scalars[:2], scalars[2:4], scalars[4:]
-    return all_to_all(x, *join, *split, *group)
+    split, join, rest = scalars[:2], scalars[2:4], scalars[4:]
+    return all_to_all(x, *join, *split, *rest)
 
 
 all_reduce.register_fake(_same_shape)

@@ -5,6 +5,7 @@ import re
 import torch.distributed as dist
 
 _TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_BROKEN_LINK = re.compile(r"gloo/transport|pair closure|ncclRemoteError|ncclSystemError")
 
 
 class _PeerError(dist.DistError):
@@ -25,6 +26,13 @@ class PeerTimeoutError(_PeerError):
 
 class RankMismatchError(dist.DistError):
     """The ranks made different calls. All of them raise this, and the group stays usable."""
+
+
+def is_about_a_peer(error: RuntimeError) -> bool:
+    """Not, say, about a dtype that the group does not take, or two ranks on one GPU."""
+    if isinstance(error, dist.DistNetworkError) or _BROKEN_LINK.search(str(error)):
+        return True
+    return isinstance(error, dist.DistError) and _TIMEOUT.search(str(error)) is not None
 
 
 def peer_error(cause: RuntimeError, operation: str, step: int, peer: int | None) -> dist.DistError:

@@ -152,6 +152,7 @@ def _save_gathered(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     _, weight, *ctx.scalars = inputs
     ctx.save_for_backward(output[1] if weight.requires_grad else None, weight)
     ctx.mark_non_differentiable(output[1])
+    ctx.out_shape = output[0].shape
     ctx.set_materialize_grads(False)
 
 
@@ -160,8 +161,10 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x if weight.requires_grad else None, weight)
 
 
-def _all_gather_matmul_backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+def _all_gather_matmul_backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
     gathered, weight = _saved_for_one_backward(ctx)
+    if grad is None:  # The other ranks still wait for this one's terms.
+        grad = weight.new_zeros(ctx.out_shape)
     needs_grad_x = ctx.needs_input_grad[0]
     grad_x = _matmul_reduce_scatter(grad, weight.mT, *ctx.scalars) if needs_grad_x else None
     return grad_x, _grad_of_weight(gathered, grad), *[None] * len(ctx.scalars)

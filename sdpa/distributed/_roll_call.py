@@ -31,7 +31,8 @@ def open_channel(operation: str, group_name: str, device: torch.device, **terms:
     """
     channel = Channel(operation, group_name)
     if _is_wanted(channel, device):
-        own = {name: _describe(term) for name, term in {"operation": operation, **terms}.items()}
+        terms = {"operation": operation, "device": device.type, **terms}
+        own = {name: _describe(term) for name, term in terms.items()}
         answers = _call_roll(channel, device, own)
         if any(answer != own for answer in answers.values()):
             raise RankMismatchError(f"{operation}: {_differences(answers)}")

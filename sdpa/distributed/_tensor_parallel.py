@@ -22,9 +22,9 @@ class TensorParallelAttention(nn.Module):
     """QKV projection, attention and output projection, with an equal run of heads on each rank.
 
     It maps `(batch, length, embed_dim)`, the same on every rank, to the like. With
-    `sequence_parallel` it takes and returns `shard(x, 1)` instead. Every gradient is complete:
-    none needs summing over the group. Equally seeded ranks initialise the same layer at any
-    number of ranks.
+    `sequence_parallel` it takes and returns `shard(x, 1)` instead. Its own gradients are
+    complete: none needs summing over the group. Equally seeded ranks initialise the same layer at
+    any number of ranks.
     """
 
     def __init__(
@@ -99,6 +99,7 @@ class TensorParallelAttention(nn.Module):
         """Takes the options of `sdpa.attention` for all heads and the whole length, but no LSE.
 
         `rotate(query, key)` may embed positions in this rank's `(batch, heads, length, dim)`.
+        Parameters that it uses get only these heads' terms of their gradients.
         """
         group_name, _ = name_and_size(self.group)
         with refusing_together("TensorParallelAttention", group_name, x):
@@ -111,7 +112,8 @@ class TensorParallelAttention(nn.Module):
                 raise RuntimeError("return_lse must be False in TensorParallelAttention")
         query, key, value = self._project_in(x, group_name)
         if rotate is not None:
-            query, key = rotate(query, key)
+            with refusing_together("TensorParallelAttention", group_name, x):
+                query, key = rotate(query, key)
         heads = self._attend(query, key, value, group_name, options)
         return self._project_out(heads.transpose(1, 2).flatten(2), group_name)
 
@@ -126,7 +128,8 @@ class TensorParallelAttention(nn.Module):
             qkv = fused_all_gather_matmul(x, self.qkv_weight.mT, 1, group=self.group, balanced=True)
             qkv = _add_bias(qkv, self.qkv_bias)
         else:
-            qkv = nn.functional.linear(_shared(x, group_name), self.qkv_weight, self.qkv_bias)
+            with refusing_together("TensorParallelAttention", group_name, x):
+                qkv = nn.functional.linear(_shared(x, group_name), self.qkv_weight, self.qkv_bias)
         parts = qkv.split([width // self.ranks for width in self._widths()], 2)
         return [part.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for part in parts]
 

@@ -22,6 +22,8 @@ _context.set_forkserver_preload(
 
 def _serve(rank, size, folder, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+    # PyTorch keeps a record of its last 2,000 collectives, which would look like a leak.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
     dist.init_process_group(

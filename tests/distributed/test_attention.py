@@ -193,6 +193,21 @@ def test_unshard_undoes_shard_and_so_does_its_gradient(ranks, dim):
     assert torch.equal(whole, x) and torch.equal(x.grad, grad)
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float8_e4m3fn], ids=str)
+def test_unshard_takes_dtypes_that_gloo_does_not_know(ranks, dtype):
+    x = torch.arange(8).to(dtype)
+    assert unshard(shard(x, 0), 0).tolist() == x.tolist()
+
+
+@on_ranks(2)
+def test_all_to_all_as_earlier_exports_call_it(ranks):
+    x, exchange = leaf(randn(2, 2)), torch.ops.sdpa_distributed.all_to_all
+    out = exchange(x, 0, False, 1, False, dist.group.WORLD.group_name, ranks)
+    out.sum().backward()
+    assert torch.equal(out[0], x[dist.get_rank()].repeat(2)) and x.grad.eq(1).all()
+
+
 @on_ranks(4)
 def test_the_ring_passes_each_shard_of_grouped_heads_once_to_the_next_rank(ranks):
     query, key, value = [shard(t, 2) for t in qkv(32, 32, dtype=BF16, heads=8, kv_heads=2)]

@@ -87,6 +87,21 @@ def test_the_checkpointed_layer_equals_one_process(ranks, sequence_parallel):
         )
 
 
+@on_ranks(2)
+def test_the_fused_matmuls_on_a_group_of_their_own(ranks):
+    group, inputs = dist.new_group(), [leaf(randn(4, 4) + dist.get_rank()) for _ in range(3)]
+
+    def there_and_back(x, up, down):
+        hidden = distributed.fused_all_gather_matmul(x, up, group=group).relu()
+        return distributed.fused_matmul_reduce_scatter(hidden, down, group=group)
+
+    with compiler() as compile:
+        outs = compile(there_and_back)(*inputs), there_and_back(*inputs)
+        grads = [torch.autograd.grad(out.square().sum(), inputs) for out in outs]
+    for pair in (outs, *zip(*grads, strict=True)):
+        assert_close(*pair)
+
+
 @on_ranks(3)
 def test_decode(ranks):
     query, key, value = qkv(2, 8 * ranks)

@@ -1,5 +1,7 @@
 """Bad arguments, and ranks that disagree. After each, the group must still work."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +19,8 @@ from sdpa.distributed import (
     sharded_decode,
     unshard,
 )
+from sdpa.distributed._channel import Channel
+from sdpa.distributed._roll_call import open_channel
 from tests.compare import BF16, F32, leaf, randn
 from tests.distributed.support import FORMS, assert_like_one_process, ended_transfers, on_ranks
 from tests.inputs import qkv
@@ -60,6 +64,12 @@ def test_ranks_that_disagree_on_attention(ranks, form, odd_one, message):
     assert_group_works()
 
 
+def differentiate_different_inputs():
+    query, key, value = qkv(4, 4, heads=3)
+    either(query, key).requires_grad_()
+    distributed.all_to_all_attention(query, key, value).sum().backward()
+
+
 DISAGREEMENTS = {
     "operation is ring_attention_forward on": lambda: attend(either(FORMS[1], FORMS[0])),
     "sinks is .* checksum": lambda: attend(sinks=torch.full((6,), either(1.0, 2.0))),
@@ -71,6 +81,11 @@ DISAGREEMENTS = {
     ),
     "product is": lambda: fused_matmul_reduce_scatter(randn(6, 4), randn(4, either(2, 3))),
     "sharded_decode: .* query is": lambda: sharded_decode(*qkv(either(1, 2), 5)),
+    "role is out on .* with return_lse": lambda: attend(FORMS[2], return_lse=either(True, False)),
+    "heads is 3 on": lambda: distributed.all_to_all_attention(
+        *qkv(4, 4, heads=6, kv_heads=either(1, 3))
+    ),
+    "role is key on": differentiate_different_inputs,
     "window is": lambda: TensorParallelAttention(6, 3)(randn(1, 4, 6), causal=either(True, False)),
 }
 
@@ -97,6 +112,10 @@ LONE_MISTAKES = {
     "must be from 0 to 5": lambda: sharded_decode(*qkv(1, 5), cache_seqlens=int32(either(6, 5))),
     "must have shapes": lambda: fused_all_gather_matmul(randn(2, 4), randn(either(3, 4), 4)),
     "x must have shape": lambda: TensorParallelAttention(6, 3)(randn(1, 4, either(5, 6))),
+    "same dtype": lambda: TensorParallelAttention(6, 3)(randn(1, 4, 6, dtype=either(BF16, F32))),
+    "must match the size": lambda: TensorParallelAttention(6, 3, sequence_parallel=True)(
+        randn(1, 4, 6), rotate=lambda query, key: (query * randn(either(3, 2)), key)
+    ),
 }
 
 
@@ -166,6 +185,20 @@ def test_a_mistake_on_every_rank(ranks, message):
         MISTAKES[message]()
     assert not isinstance(caught.value, dist.DistError)
     assert_group_works()
+
+
+@on_ranks(3)
+def test_ranks_whose_tensors_are_on_different_kinds_of_device(ranks):
+    with pytest.raises(RankMismatchError, match=r"device is cpu on .* but meta on"):
+        open_channel("step", dist.group.WORLD.group_name, torch.device(either("meta", "cpu")))
+
+
+@on_ranks(2)
+def test_gloo_is_not_asked_to_send_a_gpus_memory(ranks):
+    channel = Channel("step", dist.group.WORLD.group_name)
+    on_gpu = Mock(torch.Tensor, is_cpu=False, device=torch.device("cuda"))
+    with pytest.raises(RuntimeError, match="cuda:nccl"), channel.rotating([on_gpu], into=[]):
+        pass
 
 
 def test_without_a_process_group():

@@ -4,7 +4,7 @@ import os
 import pickle
 import signal
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 
 import pytest
@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from sdpa import distributed
 from sdpa.distributed import PeerLostError, PeerTimeoutError, _blocks, ring_attention
+from sdpa.distributed._channel import Channel
+from sdpa.distributed._errors import is_about_a_peer
 from tests.compare import leaf, randn
 from tests.distributed.pool import Pool
 from tests.distributed.support import FORMS, HEADS, ended_transfers
@@ -110,10 +112,47 @@ def test_a_stalled_rank_is_named_by_every_other():
 
 @pytest.mark.parametrize("kind", SIGNALS)
 def test_a_rank_that_fails_part_way_round_the_ring(kind):
-    with closing(Pool(3)) as pool:
+    with closing(Pool(4)) as pool:
         results = pool.run(fail_in_backward, {"signal_number": SIGNALS[kind]}, absent=[FAULTY])
     for rank in (0, 2):
         assert_named(results[rank], kind, "ring_attention_backward", 2)
+    # The rank opposite sees only that its neighbours stop.
+    error, seconds = results[3]
+    assert type(error) in SIGNALS and error.peer in (0, 2) and seconds < 1.9 * TIMEOUT
+
+
+def wait_for_ever_later_ranks():
+    (group,) = impatient_groups(1)
+    if dist.get_rank() > 0:
+        time.sleep(0.9 * TIMEOUT * dist.get_rank())
+        channel = Channel("late", group.group_name)
+        with suppress(dist.DistError), channel.exchanging([(0, randn(1))], []):
+            return None
+
+    def wait_for_all():
+        with Channel("late", group.group_name).exchanging([], [(n, randn(1)) for n in (1, 2, 3)]):
+            pass
+
+    return failure_of(wait_for_all) if dist.get_rank() == 0 else None
+
+
+def test_a_step_has_one_timeout_for_all_its_peers():
+    with closing(Pool(4)) as pool:
+        error, seconds = pool.run(wait_for_ever_later_ranks, {}, absent=[1, 2, 3])[0]
+    assert type(error) is PeerTimeoutError and seconds < 1.7 * TIMEOUT
+
+
+@pytest.mark.parametrize(
+    ("error", "is_a_peers"),
+    [
+        (dist.DistBackendError("ncclRemoteError: a remote process exiting prematurely"), True),
+        (dist.DistBackendError("Watchdog caught collective operation timeout"), True),
+        (dist.DistBackendError("ncclInvalidUsage: Duplicate GPU detected"), False),
+        (RuntimeError("Invalid scalar type"), False),
+    ],
+)
+def test_a_backends_own_faults_are_not_blamed_on_a_peer(error, is_a_peers):
+    assert is_about_a_peer(error) == is_a_peers
 
 
 def fail_within_a_collective():

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from sdpa import distributed
 from sdpa.distributed import TensorParallelAttention, ring_attention, shard
 from tests.compare import leaf, randn
-from tests.distributed.support import on_ranks
+from tests.distributed.support import FORMS, on_ranks
 from tests.inputs import qkv
 
 
@@ -47,14 +48,23 @@ def test_a_ranks_peak_depends_only_on_its_shard(ranks, causal):
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
-@on_ranks(2)
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_no_growth_over_200_steps(ranks, compiled):
-    layer, x = TensorParallelAttention(64, 2, sequence_parallel=True), leaf(randn(16, 32, 64))
+@pytest.mark.parametrize(
+    ("ranks", "form", "compiled"),
+    [
+        (2, FORMS[0], False),
+        (2, FORMS[0], True),
+        pytest.param(3, FORMS[1], False, marks=pytest.mark.slow),
+        pytest.param(4, FORMS[2], False, marks=pytest.mark.slow),
+        pytest.param(4, FORMS[0], False, marks=pytest.mark.slow),
+    ],
+)
+def test_no_growth_over_200_steps(ranks, form, compiled):
+    layer = TensorParallelAttention(64, ranks, head_dim=32, sequence_parallel=True)
+    attend, x = getattr(distributed, form), leaf(randn(16, 16 * ranks, 64))
 
     def forward(x):
         heads = layer(shard(x, 1), causal=True)[:, None]
-        return ring_attention(heads, heads, heads, causal=True)
+        return attend(heads.expand(-1, ranks, -1, -1), heads, heads, window=(12, 0))
 
     def run(steps):
         for _ in range(steps):

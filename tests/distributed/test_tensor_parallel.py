@@ -68,6 +68,21 @@ def test_matmul_reduce_scatter(ranks, shape, dim, balanced, dtype):
     assert_close(weight.grad, weights.grad[rank])
 
 
+class _Unused(torch.autograd.Function):
+    """Gives its input an undefined gradient."""
+
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+@on_ranks(2)
+def test_a_rank_whose_product_gets_no_gradient_still_takes_part(ranks):
+    x, weight = leaf(randn(2, 3)), randn(3, 4)
+    out = fused_all_gather_matmul(x, weight)
+    (_Unused.apply(out) if dist.get_rank() else out).sum().backward()
+    assert_close(x.grad, weight.sum(1).expand(2, 3))
+
+
 @on_ranks(3)
 def test_each_transfer_starts_before_the_next_matmul(ranks):
     letters = {"c10d::recv_": "r", "c10d::send": "s", "aten::mm": "M"}
