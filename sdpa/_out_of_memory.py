@@ -14,5 +14,12 @@ def call_operator(operator: Callable[..., T], *arguments: Any) -> T:
         return operator(*arguments)
     except RuntimeError as error:
         if str(error).startswith("sdpa: CUDA out of memory."):
+            _raise_earlier_fault(arguments[0])
             raise torch.OutOfMemoryError(str(error)) from None
         raise
+
+
+def _raise_earlier_fault(tensor: torch.Tensor) -> None:
+    """After a fault on the device allocations fail too, and a smaller batch would not help."""
+    if tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize(tensor.device)

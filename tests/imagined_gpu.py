@@ -13,6 +13,8 @@ T4 = GpuFacts("T4", "sm_75", 75, 64 * KIB, 40)
 A100 = GpuFacts("A100", "sm_80", 80, 163 * KIB, 108)
 A10 = GpuFacts("A10", "sm_86", 86, 99 * KIB, 72)
 H100 = GpuFacts("H100", "sm_90", 90, 227 * KIB, 132)
+B200 = GpuFacts("B200", "sm_100", 100, 227 * KIB, 148)
+RTX5090 = GpuFacts("RTX 5090", "sm_120", 120, 99 * KIB, 170)
 MI300X = GpuFacts("MI300X", "gfx942", 0, 64 * KIB, 304)
 
 
@@ -29,7 +31,7 @@ class ImaginedGpus(Gpus):
     def is_capturing(self):
         return self.capturing
 
-    def picks_cudnn(self, problem, is_causal):
+    def picks_cudnn(self, gpu, problem, is_causal):
         return self.cudnn
 
 

@@ -83,7 +83,10 @@ Plan start_plan(const ForwardParams& params) {
 
 Launcher::Launcher(const Device& device) : device_(device) {
   // We link a CUDA runtime of our own, which knows nothing of what torch has told its own.
-  check(cudaSetDevice(device.index), "select the device");
+  // Selecting the current device again would replace a green context with the primary one.
+  int current = 0;
+  check(cudaGetDevice(&current), "find the current device");
+  if (current != device.index) check(cudaSetDevice(device.index), "select the device");
   check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, device.index),
         "count the multiprocessors");
   check(

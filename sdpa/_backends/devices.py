@@ -1,5 +1,6 @@
 """All that dispatch asks about a GPU. Tests put an imagined one behind the same interface."""
 
+import os
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -31,17 +32,16 @@ class Gpus:
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
-    def picks_cudnn(self, problem: Problem, is_causal: bool) -> bool:
-        """Whether PyTorch's own attention would send this call to cuDNN."""
+    def picks_cudnn(self, gpu: GpuFacts, problem: Problem, is_causal: bool) -> bool:
+        """Whether PyTorch's own attention would send this call, which has no mask, to cuDNN."""
         query, key, value = problem.query, problem.key, problem.value
         if torch.compiler.is_compiling() or type(query) is not torch.Tensor:
             # PyTorch cannot be asked about these, so go by what its cuDNN kernels always take.
             dim = query.shape[3]
             if dim != value.shape[3] or dim % 8 != 0 or dim > 128:
                 return False
-            is_learned = problem.mask is not None and problem.mask.requires_grad
-            return query.element_size() == 2 and not is_learned and _has_cudnn()
-        call = (query, key, value, problem.mask, problem.dropout_p, is_causal)
+            return query.element_size() == 2 and _ranks_cudnn_first(gpu.architecture)
+        call = (query, key, value, None, problem.dropout_p, is_causal)
         grouped = key.shape[1] != query.shape[1]
         # Asked alone, the second question raises if the user has switched every kernel off.
         if not cuda.can_use_cudnn_attention(cuda.SDPAParams(*call, grouped)):
@@ -51,8 +51,12 @@ class Gpus:
 
 
 @run_while_tracing
-def _has_cudnn() -> bool:
-    return torch.backends.cudnn.is_available() and cuda.cudnn_sdp_enabled()
+def _ranks_cudnn_first(architecture: str) -> bool:
+    """PyTorch's default, which its `check_prefer_cudnn_attention` sets."""
+    is_demoted = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
+    if is_demoted or architecture not in ("sm_90", "sm_100", "sm_103"):
+        return False
+    return cuda.cudnn_sdp_enabled() and (torch.backends.cudnn.version() or 0) > 9_15_00
 
 
 @cache

@@ -62,7 +62,8 @@ class GpuBackend(KernelBackend):
             return False
         if problem.deterministic or not needs_no_conversion(problem):
             return False
-        return self.gpus.picks_cudnn(problem, is_causal_flag(problem))
+        # With a mask it has given wrong results and NaN gradients: see docs/gpu.md.
+        return problem.mask is None and self.gpus.picks_cudnn(gpu, problem, is_causal_flag(problem))
 
     def _check_once(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device not in self.faults:

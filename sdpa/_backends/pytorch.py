@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from sdpa._backends.base import Backend
+from sdpa._composite import without_autocast
 from sdpa._problem import UNBOUNDED, Problem, Result
 from sdpa._reference import inside_window, repeat_heads
 
@@ -39,23 +40,27 @@ class TorchBackend(Backend):
         is_causal = is_causal_flag(problem)
         if _has_window(problem) and not is_causal:
             mask = _hide(mask, inside_window(problem))
-        if mask is not None and mask.is_floating_point() and query.dtype == torch.float64:
-            mask = mask.double()  # Its CPU kernel misreads a float32 mask beside float64.
+        if mask is not None and mask.is_floating_point() and mask.dtype != query.dtype:
+            if query.dtype == torch.float64:
+                mask = mask.double()  # Its CPU kernel misreads a float32 mask beside float64.
+            elif not query.is_cpu:  # cuDNN misreads one beside 16 bits, and the others refuse it.
+                query, key, value = query.float(), key.float(), value.float()
         heads = query.size(-3) if query.dim() > 2 else 1
         if not problem.is_nested() and key.shape[1] != value.shape[1]:
             key, value = repeat_heads(key, heads), repeat_heads(value, heads)
         grouped = bool(key.dim() > 3 and key.size(1) != heads)
-        out = torch.nn.functional.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            mask,
-            problem.dropout_p,
-            is_causal,
-            scale=problem.scale,
-            enable_gqa=grouped,
-        )
-        return out, None
+        with without_autocast(query.device):  # It has cast the inputs, and would round the mask.
+            out = torch.nn.functional.scaled_dot_product_attention(
+                query,
+                key,
+                value,
+                mask,
+                problem.dropout_p,
+                is_causal,
+                scale=problem.scale,
+                enable_gqa=grouped,
+            )
+        return out.to(problem.query.dtype), None
 
 
 def why_torch_keeps_calls() -> str | None:

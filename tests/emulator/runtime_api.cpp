@@ -1,6 +1,11 @@
 // The few other calls of the CUDA runtime that the launchers make.
 #include <cuda_runtime.h>
 
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
 cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {

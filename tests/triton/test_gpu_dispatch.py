@@ -18,10 +18,11 @@ from sdpa._backends import devices, triton
 from sdpa._backends.cpu import CPU
 from sdpa._backends.cuda import CUDA, Contents, CudaBackend
 from sdpa._backends.triton import TRITON
+from sdpa._out_of_memory import call_operator
 from sdpa._problem import Problem
 from tests import oracle
 from tests.compare import BF16, F16, F32, F64, assert_close, leaf, randn
-from tests.imagined_gpu import A100, H100, MI300X, T4, imagined_gpu
+from tests.imagined_gpu import A100, B200, H100, MI300X, RTX5090, T4, ImaginedGpus, imagined_gpu
 from tests.inputs import qkv
 from tests.triton.interpreter import interpreted
 
@@ -83,16 +84,50 @@ def test_cudnn_is_not_left_what_pytorch_cannot_say_without_a_mask(options):
         assert explain(**options).backend == "cuda"
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, F16, F32], ids=str)
+def test_cudnn_is_left_no_mask(dtype):
+    with machine_with(H100, cudnn=True):
+        assert explain(mask=torch.ones(20, 20, dtype=dtype)).backend == "triton"
+
+
+def test_pytorchs_gpu_kernels_never_see_a_mask_wider_than_the_query():
+    inputs, mask = [each.to("meta") for each in qkv(4, 4, dtype=BF16)], randn(4, 4).to("meta")
+    function = torch.nn.functional.scaled_dot_product_attention
+    watching = mock.patch.object(torch.nn.functional, function.__name__, wraps=function)
+    with watching as calls, sdpa.backend("torch"):
+        assert sdpa.attention(*inputs, mask=mask).dtype == BF16
+    assert [tensor.dtype for tensor in calls.call_args.args[:4]] == [F32] * 4
+
+
+def test_autocast_does_not_round_the_mask_on_the_way_to_pytorch():
+    (query, key, value), mask = qkv(1, 4), torch.full((1, 4), torch.finfo(F32).min)
+    with torch.autocast("cpu", BF16), sdpa.backend("torch"):
+        assert_close(sdpa.attention(query, key, value, mask=mask), value.mean(2, keepdim=True))
+
+
 def test_pytorch_takes_the_questions_about_cudnn_eagerly_and_compiled():
     def picks_cudnn(*inputs):
-        return devices.Gpus().picks_cudnn(Problem(*inputs, 1.0), True)
+        return devices.Gpus().picks_cudnn(H100, Problem(*inputs, 1.0), True)
 
-    inputs = qkv(4, 4, kv_heads=1)
+    def goes_to_pytorch(*inputs):
+        return _dispatch.choose(Problem(*inputs, 1.0)).name == "torch"
+
+    def compiled(*inputs, gpu=H100, version=9_15_01):
+        torch.compiler.reset()
+        with (
+            machine_with(gpu),
+            mock.patch.object(ImaginedGpus, "picks_cudnn", devices.Gpus.picks_cudnn),
+            mock.patch.object(torch.backends.cudnn, "version", return_value=version),
+        ):
+            ask = torch.compile(goes_to_pytorch, backend="eager", fullgraph=True, dynamic=True)
+            return ask(*inputs)
+
+    inputs, halves = qkv(4, 4, kv_heads=1), qkv(4, 4, 64, F16)
     assert not picks_cudnn(*inputs)
-    compiled = torch.compile(picks_cudnn, backend="eager", fullgraph=True, dynamic=True)
-    with mock.patch.object(torch.backends.cudnn, "is_available", return_value=True):
-        assert compiled(*qkv(4, 4, 64, F16))
-        assert not compiled(*inputs) and not compiled(*qkv(4, 4, 256, F16))
+    assert compiled(*halves) and compiled(*halves, gpu=B200)
+    assert not compiled(*inputs) and not compiled(*qkv(4, 4, 256, F16))
+    assert not compiled(*halves, gpu=RTX5090)
+    assert not compiled(*halves, version=9_10_02) and not compiled(*halves, version=None)
     with mock.patch.object(torch.backends.cuda, "can_use_cudnn_attention", return_value=True):
         assert not picks_cudnn(*inputs)  # Able is not enough: it must be PyTorch's choice.
 
@@ -223,6 +258,16 @@ def test_running_out_of_memory_is_no_verdict():
         with pytest.raises(torch.OutOfMemoryError):
             explain()
         assert not cuda.faults
+
+
+def test_an_earlier_fault_on_the_device_is_not_called_out_of_memory():
+    operator = mock.Mock(side_effect=RuntimeError("sdpa: CUDA out of memory. Cannot"))
+    faulted = {"synchronize": mock.Mock(side_effect=RuntimeError("device-side assert"))}
+    with (
+        mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **faulted),
+        pytest.raises(RuntimeError, match="device-side assert"),
+    ):
+        call_operator(operator, mock.Mock(is_cuda=True))
 
 
 def test_it_waits_for_a_capture_to_end():
