@@ -8,7 +8,7 @@ import itertools
 import json
 import statistics
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -32,6 +32,7 @@ CONTENDERS: dict[str, tuple[Attention, Callable[[], AbstractContextManager]]] = 
     "cuda": (_OURS, partial(sdpa.backend, "cuda")),
     "triton": (_OURS, partial(sdpa.backend, "triton")),
 }
+AIM = 1.0  # For the CUDA kernels, forward and backward, as a multiple of the baseline.
 CALLS_PER_BURST = 5
 # Of the baseline's largest magnitude. A contender further off than this is not timed.
 TOLERANCE = 0.05
@@ -113,18 +114,17 @@ def measure(case: Case, device: str) -> tuple[dict[str, float], dict[str, str]]:
     return {name: time / CALLS_PER_BURST for name, time in seconds.items()}, absent
 
 
-def report(chosen: list[Case], device: str) -> list[dict]:
-    """Prints a Markdown table as it measures, and returns the records."""
+def report(chosen: list[Case], device: str) -> Iterator[dict]:
+    """Prints a Markdown table as it measures, and yields each case's record."""
     others = [name for name in CONTENDERS if name != BASELINE]
     print(f"Speed as a multiple of {BASELINE}'s, in bfloat16.\n")
     print(f"| batch x heads/kv heads x keys x dim | {BASELINE}, ms | {' | '.join(others)} |")
     print("| --- " * (2 + len(others)) + "|")
-    records = []
     speedups: dict[tuple[str, str, int], list[float]] = {}
     notes: dict[str, None] = {}  # An ordered set.
     for case in chosen:
         seconds, absent = measure(case, device)
-        records.append(asdict(case) | {"seconds": seconds, "absent": absent})
+        yield asdict(case) | {"seconds": seconds, "absent": absent}
         ratios = {name: seconds[BASELINE] / seconds[name] for name in others if name in seconds}
         for name, ratio in ratios.items():
             speedups.setdefault((name, case.mode, case.dim), []).append(ratio)
@@ -134,9 +134,11 @@ def report(chosen: list[Case], device: str) -> list[dict]:
     print()
     for (name, mode, dim), found in sorted(speedups.items()):
         mean = statistics.geometric_mean(found)
-        print(f"{name} {mode}, dim {dim}: geometric mean {mean:.2f}, least {min(found):.2f}")
+        summary = f"{name} {mode}, dim {dim}: geometric mean {mean:.2f}, least {min(found):.2f}"
+        if name == "cuda" and mode != "decode":
+            summary += f"; the aim of {AIM} is {'met' if mean >= AIM else 'MISSED'}"
+        print(summary)
     print(*notes, sep="\n")
-    return records
 
 
 def main() -> None:
@@ -147,9 +149,11 @@ def main() -> None:
         parser.exit(1, "bench.gpu needs a GPU, and PyTorch finds none\n")
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     print(f"{machine['gpu']}, torch {machine['torch']}")
-    records = report(cases(), "cuda")
-    if path:
-        path.write_text(json.dumps(machine | {"cases": records}, indent=1))
+    records = []
+    for record in report(cases(), "cuda"):
+        records.append(record)
+        if path:  # After every case, in case time runs out.
+            path.write_text(json.dumps(machine | {"cases": records}, indent=1))
     if any(WRONG in record["absent"].values() for record in records):
         parser.exit(1, "a contender gave wrong results\n")
 

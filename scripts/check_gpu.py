@@ -85,7 +85,9 @@ def check(run: Run, builds_cuda: bool) -> None:
     pytest = ["-m", "pytest", "-q", "--tb=short"]
     run.step("graphs", 0.1, *pytest, "tests/graphs")
     if find_spec("xdist"):
-        pytest += ["-n", str(min(os.cpu_count() or 1, _MOST_TEST_PROCESSES))]
+        processes = min(os.cpu_count() or 1, _MOST_TEST_PROCESSES)
+        # Dealt one by one: the cases that compile most are neighbours.
+        pytest += ["-n", str(processes), "--maxschedchunk=1"]
     on_gpu = "tests/conformance", "-m", "gpu and not slow"
     run.step("conformance", 1.0, *pytest, *on_gpu, OMP_NUM_THREADS="1")
 

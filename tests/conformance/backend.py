@@ -40,6 +40,11 @@ class Backend:
         """Inputs on the CPU, by default in this backend's first dtype."""
         return inputs.qkv(rows, keys, dim, dtype or self.dtypes[0], **sizes)
 
+    def exactly_multiplied(self, tensor):
+        """Values that a weight of 1 reproduces. A GPU's three TF32 products lose the last bits."""
+        on_tensor_cores = self.device == "cuda" and tensor.dtype == torch.float32
+        return tensor.half().float() if on_tensor_cores else tensor
+
     def place(self, tensor):
         """`tensor` on this backend's device, with its strides, offset and gaps as they were."""
         if not isinstance(tensor, torch.Tensor) or tensor.device.type == self.device:

@@ -9,9 +9,10 @@ from sdpa._backends.gpu import GpuBackend
 from sdpa._backends.self_check import find_fault
 from sdpa.flash_attn import flash_attn_with_kvcache
 from tests import oracle
-from tests.compare import assert_close, randn
+from tests.compare import BF16, assert_close, randn
 from tests.conformance.checks import check
 from tests.flash_attn.sequence_oracle import int32
+from tests.inputs import qkv
 
 
 def test_the_self_check_passes(backend):
@@ -82,3 +83,14 @@ def test_on_a_device_that_is_not_the_current_one(backend):
         assert torch.cuda.current_device() == 0
     assert out.device == torch.device("cuda:1")
     assert_close(out.cpu(), oracle.attention(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("kind", ["boolean", "float32"])
+def test_whichever_backend_dispatch_picks_reads_a_mask_rightly(kind):
+    inputs, mask = qkv(192, 192, 64, BF16), randn(192, 192)
+    mask[5] = -torch.inf
+    mask = mask > 0 if kind == "boolean" else mask
+    out = sdpa.attention(*[tensor.cuda() for tensor in inputs], mask=mask.cuda())
+    assert_close(out.cpu(), oracle.attention(*inputs, mask=mask))

@@ -74,6 +74,7 @@ def test_the_least_negative_of_two_huge_fills_wins(backend, rows):
 @pytest.mark.parametrize("rows", [3, 100])
 def test_a_huge_score_overcomes_a_finite_mask(backend, dtype, fill, size, rows):
     query, key, value = qkv(rows, 400, dtype=dtype, batch=2)
+    value = backend.exactly_multiplied(value)
     query[..., 0], key[..., 0], query[:, :, 1] = 0, 0, 0
     query[:, :, 1, 0], key[1, 1, 333, 0] = size, size  # In the last head alone.
     mask = as_mask(torch.arange(400) < 48, fill, dtype)

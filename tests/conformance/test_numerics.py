@@ -13,6 +13,7 @@ from tests.conformance.checks import QKV, check, check_drop_in
 @pytest.mark.parametrize(("rows", "keys"), [(1, 1), (3, 700), (70, 300)])
 def test_huge_scores_pick_the_best_key(backend, dtype, size, rows, keys):
     query, key, value = backend.qkv(rows, keys, 32, dtype)
+    value = backend.exactly_multiplied(value)
     got = check_drop_in(backend, query * size, key * size, value, wrt=())
     best = (query * size).double().matmul((key * size).double().mT).argmax(-1, keepdim=True)
     assert torch.equal(got.out, value.take_along_dim(best, -2))

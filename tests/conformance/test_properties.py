@@ -38,7 +38,7 @@ def test_decode(backend):
 
 @pytest.mark.parametrize("rows", [2, 35])
 @pytest.mark.parametrize("with_mask", [False, True])
-@pytest.mark.parametrize("part", range(8))
+@pytest.mark.parametrize("part", range(32))
 def test_every_combination_of_options(backend, rows, with_mask, part):
     inputs = backend.qkv(rows, 70, 8, kv_heads=1)
     mask = {"mask": randn(rows, 70)} if with_mask else {}
@@ -51,7 +51,7 @@ def test_every_combination_of_options(backend, rows, with_mask, part):
         "dropout_p": 0.25,
         "return_lse": True,
     }
-    for switches in list(itertools.product((False, True), repeat=len(options)))[part::8]:
+    for switches in list(itertools.product((False, True), repeat=len(options)))[part::32]:
         chosen = dict(itertools.compress(options.items(), switches)) | mask
         wrt = [*QKV, *(name for name in ("mask", "sinks") if name in chosen)]
         check(backend, *inputs, wrt=wrt, **chosen)

@@ -87,10 +87,15 @@ def dropped(query, key, value):
 
 
 @pytest.fixture
-def dropout_inputs(randn):
+def dropout_inputs(device, randn):
     """With these, the output shows the weights, and which were dropped."""
     query, key = randn(2, 1, HEADS, DIM, DIM) / 4
-    return query, key, torch.eye(DIM).to(query).repeat(1, HEADS, 1, 1)
+    inputs = query, key, torch.eye(DIM).to(query).repeat(1, HEADS, 1, 1)
+    # Asking for the LSE rules out PyTorch, which would hand this call to cuDNN.
+    name = sdpa.explain(*inputs, dropout_p=0.5, return_lse=True).backend
+    assert name in ("cpu", "cuda", "triton")
+    with sdpa.backend(name):
+        yield inputs
 
 
 def assert_new_patterns(outputs):

@@ -10,7 +10,7 @@ from sdpa._kernels.configs import HEAD_DIMS, SMALLEST, TABLES
 from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.compare import BF16, F16, F32, leaf, randn
 from tests.flash_attn.sequence_oracle import int32
-from tests.imagined_gpu import A10, A100, H100, MI300X
+from tests.imagined_gpu import A10, A100, B200, H100, MI300X, RTX5090
 from tests.inputs import qkv
 from tests.triton.compiler import compiled_for
 
@@ -102,4 +102,16 @@ def test_the_last_resort_fits_the_smallest_gpus(architecture, monkeypatch):
     gpu = GPUS[architecture]
     with compiled_for(gpu) as kernels, sdpa.backend("triton"):
         launch_all(256, F32, "masked")
+    assert max(kernel.metadata.shared for (kernel,) in kernels.values()) <= gpu.shared_memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", [B200, RTX5090], ids=lambda gpu: gpu.architecture)
+@pytest.mark.parametrize(
+    ("dim", "dtype", "variant"), [(64, F32, "plain"), (128, BF16, "masked"), (256, F16, "plain")]
+)
+def test_gpus_with_no_table_of_their_own(gpu, dim, dtype, variant):
+    with compiled_for(gpu) as kernels, sdpa.backend("triton"):
+        launch_all(dim, dtype, variant)
+    assert kernels.keys() == MAIN_KERNELS | {"combine"}
     assert max(kernel.metadata.shared for (kernel,) in kernels.values()) <= gpu.shared_memory
