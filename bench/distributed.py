@@ -75,7 +75,11 @@ def reduce_scatter_contenders(tokens: int, width: int) -> Contenders:
 
 
 def compare(title: str, contenders: Contenders, seconds: float) -> None:
-    """Prints median times until the last rank is done, and speeds relative to the first's."""
+    """Prints median times until the last rank is done, and speeds relative to the first's.
+
+    On a shared host the medians understate scaling, since ranks wait for the slowest core. Each
+    contender's fastest round is the nearest to an idle machine.
+    """
 
     def on_all_ranks(call: Callable[[], object]) -> None:
         call()
@@ -93,8 +97,12 @@ def compare(title: str, contenders: Contenders, seconds: float) -> None:
         print(f"  {baseline:28} {1e3 * median(before):8.1f} ms")
         for name, after in others:
             low, _, high = quantiles([b / a for b, a in zip(before, after, strict=True)])
-            speed = f"{median(before) / median(after):5.2f}x  (quartiles {low:.2f} and {high:.2f})"
-            print(f"  {name:28} {1e3 * median(after):8.1f} ms  {speed}", flush=True)
+            speed, best = median(before) / median(after), min(before) / min(after)
+            print(
+                f"  {name:28} {1e3 * median(after):8.1f} ms  {speed:5.2f}x  "
+                f"(quartiles {low:.2f} and {high:.2f}; fastest over fastest {best:.2f})",
+                flush=True,
+            )
 
 
 def run_rank(rank: int, options: argparse.Namespace, folder: str) -> None:
