@@ -3,7 +3,7 @@
 As in PyTorch's own formulas, only matrix products count, and hidden scores count too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -21,11 +21,14 @@ _BACKWARD_ONLY_ARGUMENTS = 6
 Formula = Callable[..., int]
 
 
-def register_flop_formula(op: OpOverload, formula: Formula) -> None:
+def register_flop_formulas(formulas: Mapping[OpOverload, Formula]) -> None:
+    """Takes many at once, since each call leaves a finder for every later import to pass."""
+
     def register(counter: ModuleType) -> None:
-        counter.register_flop_formula(op.overloadpacket, get_raw=True)(
-            lambda *arguments, out_val=None: formula(*arguments)
-        )
+        for op, formula in formulas.items():
+            counter.register_flop_formula(op.overloadpacket, get_raw=True)(
+                lambda *arguments, out_val=None, formula=formula: formula(*arguments)
+            )
 
     when_imported("torch.utils.flop_counter", register)  # It imports Triton.
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from sdpa._autograd import autograd_kernel
-from sdpa._flops import backward_flops, forward_flops, register_flop_formula
+from sdpa._flops import backward_flops, forward_flops, register_flop_formulas
 from sdpa._layout import empty_in_order_of
 from sdpa._out_of_memory import call_operator
 from sdpa._problem import Problem, accumulation_dtype
@@ -28,8 +28,7 @@ def register_op_pair(forward: OpOverload, backward: OpOverload) -> None:
     torch.library.register_vmap(forward, partial(map_forward, forward), lib=library)
     torch.library.register_vmap(backward, partial(map_by_loop, backward), lib=library)
     library.impl(forward, autograd_kernel(forward, backward), "Autograd")
-    register_flop_formula(forward, forward_flops)
-    register_flop_formula(backward, backward_flops)
+    register_flop_formulas({forward: forward_flops, backward: backward_flops})
     BACKWARD_OF[forward] = backward
 
 

@@ -5,7 +5,7 @@ from sdpa.distributed._attention import all_gather_attention, all_to_all_attenti
 from sdpa.distributed._collectives import shard, unshard
 from sdpa.distributed._decode import sharded_decode
 from sdpa.distributed._errors import PeerLostError, PeerTimeoutError, RankMismatchError
-from sdpa.distributed._flops import register_flop_formulas as _register_flop_formulas
+from sdpa.distributed._flops import count_distributed_flops as _count_distributed_flops
 from sdpa.distributed._hooks import (
     register_collective_end_hook,
     register_collective_start_hook,
@@ -14,7 +14,7 @@ from sdpa.distributed._hooks import (
 from sdpa.distributed._matmuls import fused_all_gather_matmul, fused_matmul_reduce_scatter
 from sdpa.distributed._tensor_parallel import TensorParallelAttention
 
-_register_flop_formulas()
+_count_distributed_flops()
 
 __all__ = [
     "PeerLostError",

@@ -70,14 +70,9 @@ class Channel:
             self._finish(transfers)
 
     @contextmanager
-    def rotating(
-        self, tensors: Sequence[Tensor], into: Sequence[Tensor] | None = None
-    ) -> Iterator[Sequence[Tensor]]:
-        """Passes `tensors` to the next rank. Gives the buffers that the previous rank's will fill.
-
-        Those are `into`, which is needed where the ranks send different shapes.
-        """
-        arriving = [torch.empty_like(tensor) for tensor in tensors] if into is None else into
+    def rotating(self, tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Passes `tensors` to the next rank. Gives buffers that the previous rank's will fill."""
+        arriving = [torch.empty_like(tensor) for tensor in tensors]
         sends = [(self.peer(1), tensor) for tensor in tensors]
         with self.exchanging(sends, [(self.peer(-1), tensor) for tensor in arriving]):
             yield arriving

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from sdpa._flops import Formula, backward_flops, forward_flops, register_flop_formula
+from sdpa._flops import Formula, backward_flops, forward_flops, register_flop_formulas
 
 
 def _over_all_ranks_keys(formula: Formula) -> Formula:
@@ -29,7 +29,7 @@ def _all_gather_matmul_flops(x: Tensor, weight: Tensor, *scalars: Any) -> int:
     return group_size * _matmul_flops(x, weight)
 
 
-def register_flop_formulas() -> None:
+def count_distributed_flops() -> None:
     formulas: dict[str, Formula] = {
         "sharded_decode": _after(2, forward_flops),
         "all_gather_matmul": _all_gather_matmul_flops,
@@ -40,5 +40,5 @@ def register_flop_formulas() -> None:
         formulas[f"all_gather_attention_{direction}"] = _over_all_ranks_keys(formula)
         formulas[f"head_shard_attention_{direction}"] = _after(2, formula)
         formulas[f"placed_attention_{direction}"] = _after(5, formula)
-    for name, formula in formulas.items():
-        register_flop_formula(getattr(torch.ops.sdpa_distributed, name).default, formula)
+    ops = torch.ops.sdpa_distributed
+    register_flop_formulas({getattr(ops, name).default: each for name, each in formulas.items()})

@@ -1,6 +1,5 @@
 """Matrix products that overlap a collective, chunk by chunk. Each is the other's backward."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -83,7 +82,7 @@ def _all_gather_matmul(
     channel = open_channel("all_gather_matmul", group_name, x.device, **terms)
     check_group_size(channel, group_size)
     out, gathered = _empty_gathered(x, weight, dim, balanced, group_name, group_size)
-    held: Sequence[Tensor] = [x.contiguous()]
+    held = [x.contiguous()]
     for turn in range(channel.size):
         with channel.rotating([] if turn == channel.size - 1 else held) as arriving:
             for span in _shards.spans(channel.peer(-turn), channel.size, x.shape[dim], balanced):

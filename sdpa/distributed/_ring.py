@@ -78,8 +78,10 @@ class _Ring:
         keys = keys.packed(self._seen(turn, ahead)) if ahead else _NOTHING
         next_keys = keys.new_empty(self._seen(turn + 1, ahead))
         earlier_grads = grads.new_empty(self._seen(turn, behind))
-        sent = [*keys.tensors, *grads.tensors]
-        with self.channel.rotating(sent, into=[*next_keys.tensors, *earlier_grads.tensors]):
+        channel = self.channel
+        sends = [(channel.peer(1), each) for each in (*keys.tensors, *grads.tensors)]
+        buffers = (*next_keys.tensors, *earlier_grads.tensors)
+        with channel.exchanging(sends, [(channel.peer(-1), each) for each in buffers]):
             yield next_keys, earlier_grads
 
     def _seen(self, turn: int, hops: range) -> Spans:

@@ -258,12 +258,18 @@ def test_the_ring_under_every_small_window(ranks):
 @on_ranks(3)
 def test_the_ring_computes_while_its_transfers_are_under_way(ranks):
     inputs = [leaf(shard(tensor, 2)) for tensor in qkv(36, 36)]
-    with torch.profiler.profile() as profile:
-        ring_attention(*inputs).sum().backward()
     letters = {"c10d::recv_": "r", "c10d::send": "s"}
     letters |= {"sdpa::attention_forward": "F", "sdpa::attention_backward": "B"}
-    events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    order = "".join(letters.get(event.name, "") for event in events)
-    # The roll call, then each turn's transfers before its blocks.
+
+    def order_of(work):
+        with torch.profiler.profile() as profile:
+            work()
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        return "".join(letters.get(event.name, "") for event in events)
+
+    # The roll call, then each turn's transfers before its visible blocks.
+    order = order_of(lambda: ring_attention(*inputs, causal=True))
+    assert order == "rrss" + "rrssFFF" + "rrssFF" + "FF"
+    order = order_of(lambda: ring_attention(*inputs).sum().backward())
     forward = "rrss" + "rrssFFFF" + "rrssFFFF" + "FFFF"
     assert order == forward + "rrss" + "rrssBB" + "rrssBBBB" + "rrssBBBB" + "rrssBB"

@@ -197,7 +197,7 @@ def test_ranks_whose_tensors_are_on_different_kinds_of_device(ranks):
 def test_gloo_is_not_asked_to_send_a_gpus_memory(ranks):
     channel = Channel("step", dist.group.WORLD.group_name)
     on_gpu = Mock(torch.Tensor, is_cpu=False, device=torch.device("cuda"))
-    with pytest.raises(RuntimeError, match="cuda:nccl"), channel.rotating([on_gpu], into=[]):
+    with pytest.raises(RuntimeError, match="cuda:nccl"), channel.exchanging([(0, on_gpu)], []):
         pass
 
 

@@ -111,14 +111,15 @@ def test_a_stalled_rank_is_named_by_every_other():
 
 
 @pytest.mark.parametrize("kind", SIGNALS)
-def test_a_rank_that_fails_part_way_round_the_ring(kind):
-    with closing(Pool(4)) as pool:
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_rank_that_fails_part_way_round_the_ring(kind, size):
+    with closing(Pool(size)) as pool:
         results = pool.run(fail_in_backward, {"signal_number": SIGNALS[kind]}, absent=[FAULTY])
     for rank in (0, 2):
         assert_named(results[rank], kind, "ring_attention_backward", 2)
-    # The rank opposite sees only that its neighbours stop.
-    error, seconds = results[3]
-    assert type(error) in SIGNALS and error.peer in (0, 2) and seconds < 1.9 * TIMEOUT
+    if size == 4:  # The rank opposite sees only that its neighbours stop.
+        error, seconds = results[3]
+        assert type(error) in SIGNALS and error.peer in (0, 2) and seconds < 1.9 * TIMEOUT
 
 
 def wait_for_ever_later_ranks():
