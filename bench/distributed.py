@@ -20,7 +20,7 @@ from torch import Tensor
 import sdpa
 from bench.measure import Contenders, take_turns
 from sdpa import distributed
-from sdpa.distributed._channel import _all_gather, _reduce_scatter
+from sdpa.distributed._communication.channel import _all_gather, _reduce_scatter
 
 HEADS, DIM = 8, 64
 FORMS = ("ring_attention", "all_gather_attention", "all_to_all_attention")

@@ -6,11 +6,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from sdpa._backends.devices import GpuFacts
+from sdpa._backends.gpu.devices import GpuFacts
+from sdpa._core.problem import UNBOUNDED, Problem
 from sdpa._kernels.call import Call, Dropout, Pages, View, Window
 from sdpa._kernels.dropout import KEYS_PER_BLOCK
 from sdpa._kernels.sequences import Tables
-from sdpa._problem import UNBOUNDED, Problem
 
 SMALLEST_TILE = 16  # that `tl.dot` takes
 # Lengths are at most half of this, so a window clamped to it hides the same keys within int32.

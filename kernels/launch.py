@@ -8,8 +8,10 @@ import torch
 import triton
 from torch import Tensor
 
-from sdpa._backends.devices import GpuFacts
-from sdpa._checks import count_sequences
+from sdpa._backends.gpu.devices import GpuFacts
+from sdpa._core.checks import count_sequences
+from sdpa._core.layout import empty_in_order_of
+from sdpa._core.problem import UNBOUNDED, Problem
 from sdpa._kernels import configs
 from sdpa._kernels.backward import key_gradients, query_gradients
 from sdpa._kernels.call import Call, Gradients, Results, View
@@ -28,8 +30,6 @@ from sdpa._kernels.describe import (
 )
 from sdpa._kernels.forward import prefill
 from sdpa._kernels.sequences import PLACE_SIZE, locate_sequences
-from sdpa._layout import empty_in_order_of
-from sdpa._problem import UNBOUNDED, Problem
 
 _MOST_DECODE_ROWS = 16
 _MOST_SPLITS = 64

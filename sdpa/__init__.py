@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sdpa import flash_attn
-from sdpa._activate import activate, deactivate
-from sdpa._api import attention, explain, scaled_dot_product_attention
+from sdpa._api.dense import attention, explain, scaled_dot_product_attention
+from sdpa._api.merging import merge
 from sdpa._backends import accelerators as _accelerators  # noqa: F401  (ranks the GPU backends)
-from sdpa._dispatch import backend
-from sdpa._merge import merge
+from sdpa._dispatch.plan import backend
+from sdpa._routing.activate import activate, deactivate
 
 if TYPE_CHECKING:
     from sdpa import distributed as distributed

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from sdpa import _demo, _info, _run
+from sdpa._cli import demo, info
 
 
 def main() -> None:
@@ -12,20 +12,20 @@ def main() -> None:
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     commands.add_parser(
         "demo", help="compare accuracy and speed with PyTorch on model-shaped workloads"
-    ).set_defaults(run=_demo.main)
+    ).set_defaults(run=demo.main)
     commands.add_parser("info", help="print versions, instruction sets and backends").set_defaults(
-        run=_info.main
+        run=info.main
     )
-    run = commands.add_parser(
+    running = commands.add_parser(
         "run",
         help="run a script activated, then list which backend served its calls",
         usage="%(prog)s SCRIPT [ARGS ...]",
     )
-    run.add_argument("script", metavar="SCRIPT", type=_existing_file, help="a Python file")
+    running.add_argument("script", metavar="SCRIPT", type=_existing_file, help="a Python file")
 
     if sys.argv[1:2] == ["run"]:
         # What follows the script is its own: argparse would take a `--` out of it.
-        _run.main(run.parse_args(sys.argv[2:3]).script, sys.argv[3:])
+        run.main(running.parse_args(sys.argv[2:3]).script, sys.argv[3:])
     else:
         parser.parse_args().run()
 

@@ -2,14 +2,15 @@
 
 import os
 import sys
+from importlib import import_module
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests import machine
+pytest.register_assert_rewrite("tests.support")
 
-pytest.register_assert_rewrite("tests.oracle", "tests.compare")
+from tests.support import machine  # noqa: E402
 
 # Derandomised, so that a failure repeats. `make test-full` passes --hypothesis-profile=full.
 settings.register_profile(
@@ -38,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
     """In a parallel run, tests that share builds or a pool of ranks stay in one process."""
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
-            if (folder := item.path.parent.name) in ("core", "distributed", "packaging"):
+            if (folder := item.path.parent.name) in ("cpu_standalone", "distributed", "packaging"):
                 item.add_marker(pytest.mark.xdist_group(folder))
             elif folder != "conformance":
                 item.add_marker(pytest.mark.xdist_group(f"{folder}.{item.path.stem}"))
@@ -51,6 +52,12 @@ def isa(request):
         yield request.param
 
 
+@pytest.fixture
+def on_cpu():
+    with import_module("sdpa").backend("cpu"):  # Late, so that tests of gen/ need no build.
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -58,6 +65,6 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def same_dispatch_on_every_cpu(monkeypatch):
-    """With AMX, some calls would go to PyTorch. tests/front/test_isa.py covers that rule."""
+    """With AMX, some calls would go to PyTorch. tests/dispatch/test_isa.py covers that rule."""
     if cpu := sys.modules.get("sdpa._backends.cpu"):
         monkeypatch.setattr(cpu.CPU, "left_to_torch", ())

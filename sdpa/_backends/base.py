@@ -9,12 +9,12 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from sdpa._composite import pad_head_dims
-from sdpa._dropout import ensure_seed
-from sdpa._imports import run_while_tracing
-from sdpa._layout import in_order_of
-from sdpa._ops import call_forward
-from sdpa._problem import Problem, Result
+from sdpa._compat.imports import run_while_tracing
+from sdpa._core.dropout import ensure_seed
+from sdpa._core.layout import in_order_of
+from sdpa._core.normalise import pad_head_dims
+from sdpa._core.problem import Problem, Result
+from sdpa._ops.pair import call_forward
 
 # The last two stand for plain tensors while tracing.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
@@ -27,7 +27,7 @@ def _is_sharded(tensor: Tensor) -> bool:
 
 @run_while_tracing
 def _load_sharding_rules() -> bool:
-    import_module("sdpa.distributed._dtensor")
+    import_module("sdpa.distributed._dtensor.rules")
     return True
 
 

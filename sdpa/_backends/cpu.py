@@ -8,9 +8,9 @@ import torch
 from sdpa import _C
 from sdpa._backends.base import KernelBackend
 from sdpa._backends.pytorch import fuses_on_cpu
-from sdpa._forcing import forced_name
-from sdpa._ops import register_op_pair
-from sdpa._problem import Problem
+from sdpa._core.problem import Problem
+from sdpa._dispatch.forcing import forced_name
+from sdpa._ops.pair import register_op_pair
 
 
 class CpuBackend(KernelBackend):

@@ -9,11 +9,11 @@ import torch
 from torch._ops import OpOverload
 
 from sdpa._backends import cpu  # noqa: F401  (registers the operators that the kernels join)
-from sdpa._backends.devices import GpuFacts
-from sdpa._backends.gpu import GpuBackend, why_too_long
+from sdpa._backends.gpu.backend import GpuBackend, why_too_long
+from sdpa._backends.gpu.devices import GpuFacts
 from sdpa._backends.triton import why_no_triton
-from sdpa._forcing import forced_name
-from sdpa._problem import Problem
+from sdpa._core.problem import Problem
+from sdpa._dispatch.forcing import forced_name
 
 _OLDEST = 80
 _LONGEST = 2**30 - 1024  # kLongestSequence in csrc/cuda/kernels.h

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from sdpa._backends.base import Backend
-from sdpa._composite import without_autocast
-from sdpa._problem import UNBOUNDED, Problem, Result
-from sdpa._reference import inside_window, repeat_heads
+from sdpa._core.formula import inside_window, repeat_heads
+from sdpa._core.normalise import without_autocast
+from sdpa._core.problem import UNBOUNDED, Problem, Result
 
 _FLASH, _MATH = SDPBackend.FLASH_ATTENTION.value, SDPBackend.MATH.value
 

@@ -1,9 +1,9 @@
 """The last resort: the plain formula, on any device."""
 
 from sdpa._backends.base import Backend
-from sdpa._dropout import ensure_seed
-from sdpa._problem import Problem, Result
-from sdpa._reference import reference_attention
+from sdpa._core.dropout import ensure_seed
+from sdpa._core.formula import reference_attention
+from sdpa._core.problem import Problem, Result
 
 
 class ReferenceBackend(Backend):

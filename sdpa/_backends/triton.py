@@ -8,12 +8,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from sdpa import _C  # noqa: F401  (defines the schemas that these operators copy)
-from sdpa._backends.devices import GpuFacts
-from sdpa._backends.gpu import GpuBackend, why_too_long
-from sdpa._backends.op_checks import check_backward, check_forward
-from sdpa._imports import run_while_tracing
-from sdpa._ops import register_op_pair
-from sdpa._problem import Problem
+from sdpa._backends.gpu.backend import GpuBackend, why_too_long
+from sdpa._backends.gpu.devices import GpuFacts
+from sdpa._compat.imports import run_while_tracing
+from sdpa._core.problem import Problem
+from sdpa._ops.checks import check_backward, check_forward
+from sdpa._ops.pair import register_op_pair
 
 _OLDEST_TRITON = (3, 6)
 _LARGEST_HEAD_DIM = 256

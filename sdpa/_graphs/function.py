@@ -13,13 +13,13 @@ from typing import Generic, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from sdpa._forcing import forced_name
+from sdpa._core.transforms import in_dual_level
+from sdpa._dispatch.forcing import forced_name
 from sdpa._graphs import recording
 from sdpa._graphs.arguments import Arguments, Parameters
 from sdpa._graphs.capture import RECORDERS, Pool, Recorder
 from sdpa._graphs.memory import copies_of
 from sdpa._graphs.recording import Graph, WarmUp
-from sdpa._transforms import in_dual_level
 
 P = ParamSpec("P")
 R = TypeVar("R")

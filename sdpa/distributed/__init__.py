@@ -1,18 +1,29 @@
 """Attention across processes and machines, on `torch.distributed`. See docs/distributed.md."""
 
-from sdpa.distributed import _placed  # noqa: F401  (an exported program may need its operators)
-from sdpa.distributed._attention import all_gather_attention, all_to_all_attention, ring_attention
-from sdpa.distributed._collectives import shard, unshard
-from sdpa.distributed._decode import sharded_decode
-from sdpa.distributed._errors import PeerLostError, PeerTimeoutError, RankMismatchError
-from sdpa.distributed._flops import count_distributed_flops as _count_distributed_flops
-from sdpa.distributed._hooks import (
+from sdpa.distributed._communication.collectives import shard, unshard
+from sdpa.distributed._communication.errors import (
+    PeerLostError,
+    PeerTimeoutError,
+    RankMismatchError,
+)
+from sdpa.distributed._communication.hooks import (
     register_collective_end_hook,
     register_collective_start_hook,
     register_process_group_hook,
 )
-from sdpa.distributed._matmuls import fused_all_gather_matmul, fused_matmul_reduce_scatter
-from sdpa.distributed._tensor_parallel import TensorParallelAttention
+from sdpa.distributed._dtensor import placed  # noqa: F401  (an exported program may need its operators)
+from sdpa.distributed._flops import count_distributed_flops as _count_distributed_flops
+from sdpa.distributed._sequence.attention import (
+    all_gather_attention,
+    all_to_all_attention,
+    ring_attention,
+)
+from sdpa.distributed._sequence.decode import sharded_decode
+from sdpa.distributed._tensor_parallel.layer import TensorParallelAttention
+from sdpa.distributed._tensor_parallel.matmuls import (
+    fused_all_gather_matmul,
+    fused_matmul_reduce_scatter,
+)
 
 _count_distributed_flops()
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from sdpa._flops import Formula, backward_flops, forward_flops, register_flop_formulas
+from sdpa._ops.flops import Formula, backward_flops, forward_flops, register_flop_formulas
 
 
 def _over_all_ranks_keys(formula: Formula) -> Formula:

@@ -9,9 +9,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import sdpa
 from sdpa import flash_attn
-from tests.compare import assert_close
-from tests.compile import functions
-from tests.compile.functions import (
+from tests.support import every_function as functions
+from tests.support.compare import assert_close
+from tests.support.every_function import (
     LENGTHS,
     assert_same_as_eager,
     everything,

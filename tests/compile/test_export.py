@@ -10,9 +10,9 @@ from torch.export import Dim
 
 import sdpa
 from sdpa import flash_attn
-from tests import oracle
-from tests.compare import assert_close, randn
-from tests.compile.functions import LENGTHS, assert_same_as_eager, dense, everything, inputs
+from tests.support import oracle
+from tests.support.compare import assert_close, randn
+from tests.support.every_function import LENGTHS, assert_same_as_eager, dense, everything, inputs
 
 
 class Function(torch.nn.Module):

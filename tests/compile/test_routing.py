@@ -12,9 +12,9 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa
-from tests import oracle
-from tests.compare import assert_close, randn
-from tests.front.support import FORWARD, names, operator_calls, qkv
+from tests.support import oracle
+from tests.support.compare import assert_close, randn
+from tests.support.spying import FORWARD, names, operator_calls, qkv
 
 
 def stock(*inputs):
@@ -58,7 +58,7 @@ def test_a_warm_cache_on_disk_serves_each_side_its_own_code():
 
 FIRST_ACTIVATION = """
 import sys, torch, sdpa
-from tests.front.support import FORWARD, names, operator_calls, qkv
+from tests.support.spying import FORWARD, names, operator_calls, qkv
 if sys.argv[1] == "before":
     sdpa.activate()
     assert "torch._dynamo" not in sys.modules

@@ -4,10 +4,8 @@ from collections import defaultdict
 
 import pytest
 
-pytest.register_assert_rewrite("tests.conformance.checks", "tests.conformance.sequences")
-
-from tests.conformance.backend import Backend  # noqa: E402
-from tests.conformance.backends import BACKENDS  # noqa: E402
+from tests.support.conformance.backend import Backend
+from tests.support.conformance.backends import BACKENDS
 
 
 @pytest.fixture(params=[pytest.param(b, id=b.label, marks=b.marks) for b in BACKENDS])

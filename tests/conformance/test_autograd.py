@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import sdpa
-from tests import oracle
-from tests.compare import BF16, F32, F64, assert_close, leaf, randn
-from tests.conformance.checks import QKV, as_pytorch_call, check, check_drop_in
-from tests.inputs import LAYOUTS
+from tests.support import oracle
+from tests.support.compare import BF16, F32, F64, assert_close, leaf, randn
+from tests.support.conformance.checks import QKV, as_pytorch_call, check, check_drop_in
+from tests.support.inputs import LAYOUTS
 
 VARIANTS = {
     "plain": {},

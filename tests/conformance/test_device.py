@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import sdpa
-from sdpa import _dispatch
-from sdpa._backends.gpu import GpuBackend
-from sdpa._backends.self_check import find_fault
+from sdpa._backends.gpu.backend import GpuBackend
+from sdpa._backends.gpu.self_check import find_fault
+from sdpa._dispatch import plan as _dispatch
 from sdpa.flash_attn import flash_attn_with_kvcache
-from tests import oracle
-from tests.compare import BF16, assert_close, randn
-from tests.conformance.checks import check
-from tests.flash_attn.sequence_oracle import int32
-from tests.inputs import qkv
+from tests.support import oracle
+from tests.support.compare import BF16, assert_close, randn
+from tests.support.conformance.checks import check
+from tests.support.inputs import qkv
+from tests.support.sequence_oracle import int32
 
 
 def test_the_self_check_passes(backend):

@@ -7,8 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import sdpa
-from tests.compare import BF16, F32, leaf, randn
-from tests.conformance.checks import QKV, check, check_drop_in, next_dropout_keep
+from tests.support.compare import BF16, F32, leaf, randn
+from tests.support.conformance.checks import QKV, check, check_drop_in, next_dropout_keep
 
 
 def weights_probe(backend, rows, keys):

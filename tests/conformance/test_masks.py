@@ -6,9 +6,9 @@ import math
 import pytest
 import torch
 
-from tests.compare import BF16, F16, F32, F64, assert_close, randn
-from tests.conformance.checks import QKV, check, check_drop_in
-from tests.inputs import HIDINGS, as_mask, band, qkv
+from tests.support.compare import BF16, F16, F32, F64, assert_close, randn
+from tests.support.conformance.checks import QKV, check, check_drop_in
+from tests.support.inputs import HIDINGS, as_mask, band, qkv
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from tests.compare import BF16, DTYPES, F16, F32, F64, randn
-from tests.conformance.checks import QKV, check, check_drop_in
+from tests.support.compare import BF16, DTYPES, F16, F32, F64, randn
+from tests.support.conformance.checks import QKV, check, check_drop_in
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(F32, 1e6), (BF16, 1e6), (F16, 4e3), (F64, 1e100)])

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.compare import randn
-from tests.conformance.checks import QKV, check, check_drop_in
-from tests.conformance.problems import problems
+from tests.support.compare import randn
+from tests.support.conformance.checks import QKV, check, check_drop_in
+from tests.support.conformance.problems import problems
 
 
 def check_random(backend, checker, **limits):

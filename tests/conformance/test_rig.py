@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.compare import F16, F32
-from tests.conformance.backend import Backend
-from tests.inputs import LAYOUTS, qkv
+from tests.support.compare import F16, F32
+from tests.support.conformance.backend import Backend
+from tests.support.inputs import LAYOUTS, qkv
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

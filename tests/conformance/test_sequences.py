@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-from tests.compare import BF16, F16, F32, accumulation_dtype, assert_close, leaf, randn
-from tests.conformance.checks import QKV
-from tests.conformance.sequences import HEADS, KEY_LAYOUTS, Batch, check_batch, lay_out, run
-from tests.flash_attn.sequence_oracle import (
+from tests.support.compare import BF16, F16, F32, accumulation_dtype, assert_close, leaf, randn
+from tests.support.conformance.checks import QKV
+from tests.support.conformance.sequences import HEADS, KEY_LAYOUTS, Batch, check_batch, lay_out, run
+from tests.support.sequence_oracle import (
     assert_same_gradients,
     attend_each,
     attend_packed,

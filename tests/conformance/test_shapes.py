@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import sdpa
-from tests.compare import BF16, DTYPES, F16, F32, randn
-from tests.conformance.checks import QKV, check, check_drop_in
-from tests.inputs import LAYOUTS
+from tests.support.compare import BF16, DTYPES, F16, F32, randn
+from tests.support.conformance.checks import QKV, check, check_drop_in
+from tests.support.inputs import LAYOUTS
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 31, 32, 33, 64, 65, 97, 129])

@@ -6,9 +6,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as torch_attention
 
 import sdpa
-from tests import machine, oracle
-from tests.compare import BF16, F16, F32, F64, leaf, randn
-from tests.inputs import qkv
+from tests.support import machine, oracle
+from tests.support.compare import BF16, F16, F32, F64, leaf, randn
+from tests.support.inputs import qkv
 
 LABELS = ("out", "dQ", "dK", "dV")
 

@@ -14,9 +14,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import sdpa
-from tests import machine
-from tests.compare import BF16, DTYPES, F32, F64
-from tests.cpu.calls import (
+from tests.support import machine
+from tests.support.compare import BF16, DTYPES, F32, F64
+from tests.support.inputs import qkv
+from tests.support.operators import (
     SCALE,
     assert_identical,
     assert_matches,
@@ -25,7 +26,6 @@ from tests.cpu.calls import (
     forward_and_backward,
     named,
 )
-from tests.inputs import qkv
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or forks")
 

@@ -9,9 +9,9 @@ import math
 import pytest
 import torch
 
-from tests.compare import assert_close
-from tests.cpu.calls import assert_matches, formula, forward_and_backward, named
-from tests.inputs import HIDINGS, as_mask, qkv
+from tests.support.compare import assert_close
+from tests.support.inputs import HIDINGS, as_mask, qkv
+from tests.support.operators import assert_matches, formula, forward_and_backward, named
 
 pytestmark = pytest.mark.usefixtures("isa")
 

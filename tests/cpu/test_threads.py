@@ -3,10 +3,16 @@
 import pytest
 import torch
 
-from tests import machine, oracle
-from tests.compare import BF16, randn
-from tests.cpu.calls import assert_identical, assert_matches, formula, forward_and_backward, named
-from tests.inputs import qkv
+from tests.support import machine, oracle
+from tests.support.compare import BF16, randn
+from tests.support.inputs import qkv
+from tests.support.operators import (
+    assert_identical,
+    assert_matches,
+    formula,
+    forward_and_backward,
+    named,
+)
 
 CAUSAL = {"window_right": 0}, {"causal": True}
 

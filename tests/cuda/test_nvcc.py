@@ -16,7 +16,7 @@ from gen.cuda_options import Architectures
 from gen.render import generate
 from gen.variants.cuda import CUDA_PASSES, Selection, cuda_variants
 from gen.variants.dtypes import FLOAT16
-from tests.cuda.builds import ROOT, TOOLKIT, cached_build, needs_toolkit
+from tests.support.cuda_builds import ROOT, TOOLKIT, cached_build, needs_toolkit
 
 pytestmark = needs_toolkit
 

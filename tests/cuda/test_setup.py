@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.cuda.builds import BUILDS, ROOT, needs_toolkit
+from tests.support.cuda_builds import BUILDS, ROOT, needs_toolkit
 
 pytestmark = [needs_toolkit, pytest.mark.slow]
 

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from tests.distributed.pool import Pool
+from tests.support.distributed.pool import Pool
 
 _pools = {}
 

@@ -9,12 +9,13 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import sdpa
-from sdpa import _dispatch, distributed
+from sdpa import distributed
 from sdpa._backends.base import KernelBackend
-from sdpa._ops import register_op_pair
+from sdpa._dispatch import plan as _dispatch
+from sdpa._ops.pair import register_op_pair
 from sdpa.distributed import ring_attention, shard, unshard
-from tests.compare import BF16, F16, F32, F64, assert_close, leaf, randn
-from tests.distributed.support import (
+from tests.support.compare import BF16, F16, F32, F64, assert_close, leaf, randn
+from tests.support.distributed.checks import (
     FORMS,
     HEADS,
     assert_like_one_process,
@@ -23,7 +24,7 @@ from tests.distributed.support import (
     on_ranks,
     summed,
 )
-from tests.inputs import qkv
+from tests.support.inputs import qkv
 
 each_form = pytest.mark.parametrize("form", FORMS)
 

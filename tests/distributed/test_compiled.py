@@ -13,11 +13,17 @@ from torch.utils.checkpoint import checkpoint
 
 from sdpa import distributed
 from sdpa.distributed import TensorParallelAttention, shard, sharded_decode, unshard
-from tests import oracle
-from tests.compare import assert_close, leaf, randn
-from tests.distributed import layers
-from tests.distributed.support import FORMS, HEADS, assert_like_one_process, every_option, on_ranks
-from tests.inputs import qkv
+from tests.support import oracle
+from tests.support.compare import assert_close, leaf, randn
+from tests.support.distributed import layers
+from tests.support.distributed.checks import (
+    FORMS,
+    HEADS,
+    assert_like_one_process,
+    every_option,
+    on_ranks,
+)
+from tests.support.inputs import qkv
 
 
 @contextmanager

@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 import sdpa
 from sdpa.distributed import sharded_decode
-from tests import oracle
-from tests.compare import BF16, F32, assert_close, assert_lse_close, randn
-from tests.distributed.support import ended_transfers, on_ranks
-from tests.inputs import qkv
+from tests.support import oracle
+from tests.support.compare import BF16, F32, assert_close, assert_lse_close, randn
+from tests.support.distributed.checks import ended_transfers, on_ranks
+from tests.support.inputs import qkv
 
 HEADS = 4
 OPTIONS = {

@@ -19,11 +19,16 @@ from sdpa.distributed import (
     sharded_decode,
     unshard,
 )
-from sdpa.distributed._channel import Channel
-from sdpa.distributed._roll_call import open_channel
-from tests.compare import BF16, F32, leaf, randn
-from tests.distributed.support import FORMS, assert_like_one_process, ended_transfers, on_ranks
-from tests.inputs import qkv
+from sdpa.distributed._communication.channel import Channel
+from sdpa.distributed._communication.roll_call import open_channel
+from tests.support.compare import BF16, F32, leaf, randn
+from tests.support.distributed.checks import (
+    FORMS,
+    assert_like_one_process,
+    ended_transfers,
+    on_ranks,
+)
+from tests.support.inputs import qkv
 
 
 def assert_group_works():

@@ -11,13 +11,14 @@ import pytest
 import torch.distributed as dist
 
 from sdpa import distributed
-from sdpa.distributed import PeerLostError, PeerTimeoutError, _blocks, ring_attention
-from sdpa.distributed._channel import Channel
-from sdpa.distributed._errors import is_about_a_peer
-from tests.compare import leaf, randn
-from tests.distributed.pool import Pool
-from tests.distributed.support import FORMS, HEADS, ended_transfers
-from tests.inputs import qkv
+from sdpa.distributed import PeerLostError, PeerTimeoutError, ring_attention
+from sdpa.distributed._communication.channel import Channel
+from sdpa.distributed._communication.errors import is_about_a_peer
+from sdpa.distributed._sequence import blocks as _blocks
+from tests.support.compare import leaf, randn
+from tests.support.distributed.checks import FORMS, HEADS, ended_transfers
+from tests.support.distributed.pool import Pool
+from tests.support.inputs import qkv
 
 TIMEOUT = 4  # seconds
 FAULTY = 1

@@ -6,17 +6,17 @@ from dataclasses import replace
 import torch.distributed as dist
 
 from sdpa.distributed import (
-    _hooks,
     all_gather_attention,
     register_collective_end_hook,
     register_collective_start_hook,
     register_process_group_hook,
     ring_attention,
 )
-from tests.compare import leaf
-from tests.distributed.pool import PATIENCE
-from tests.distributed.support import assert_like_one_process, ended_transfers, on_ranks
-from tests.inputs import qkv
+from sdpa.distributed._communication import hooks as _hooks
+from tests.support.compare import leaf
+from tests.support.distributed.checks import assert_like_one_process, ended_transfers, on_ranks
+from tests.support.distributed.pool import PATIENCE
+from tests.support.inputs import qkv
 
 
 @on_ranks(3)

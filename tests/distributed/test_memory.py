@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from sdpa import distributed
 from sdpa.distributed import TensorParallelAttention, ring_attention, shard
-from tests.compare import leaf, randn
-from tests.distributed.support import FORMS, on_ranks
-from tests.inputs import qkv
+from tests.support.compare import leaf, randn
+from tests.support.distributed.checks import FORMS, on_ranks
+from tests.support.inputs import qkv
 
 
 def peak_tensor_bytes(work):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.distributed.pool import PATIENCE
+from tests.support.distributed.pool import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 

@@ -15,9 +15,9 @@ from sdpa.distributed import (
     shard,
     unshard,
 )
-from tests.compare import BF16, F32, F64, assert_close, leaf, randn
-from tests.distributed.layers import BATCH, HEADS, LENGTH, assert_layer_like_one_process
-from tests.distributed.support import ended_transfers, every_option, on_ranks
+from tests.support.compare import BF16, F32, F64, assert_close, leaf, randn
+from tests.support.distributed.checks import ended_transfers, every_option, on_ranks
+from tests.support.distributed.layers import BATCH, HEADS, LENGTH, assert_layer_like_one_process
 
 each_layout = pytest.mark.parametrize(
     ("shape", "dim", "balanced", "dtype"),

@@ -7,11 +7,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa
-from sdpa import _tally, distributed
+from sdpa import distributed
+from sdpa._dispatch import tally as _tally
 from sdpa.distributed import TensorParallelAttention, ring_attention, shard, sharded_decode
-from tests.compare import leaf, randn
-from tests.distributed.support import FORMS, HEADS, on_ranks
-from tests.inputs import qkv
+from tests.support.compare import leaf, randn
+from tests.support.distributed.checks import FORMS, HEADS, on_ranks
+from tests.support.inputs import qkv
 
 
 def flops_of(function, *inputs):

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from sdpa import _cache
-from tests import machine
-from tests.compare import DTYPES, F32, assert_close, randn
-from tests.flash_attn.sequence_oracle import assert_same_bits, int32, rotary_tables, rotate_one
+from sdpa._ops import cache as _cache
+from tests.support import machine
+from tests.support.compare import DTYPES, F32, assert_close, randn
+from tests.support.sequence_oracle import assert_same_bits, int32, rotary_tables, rotate_one
 
 each_rotary = pytest.mark.parametrize(
     "rotary", [_cache.ROTARY, _cache.rotary], ids=["cpu", "any device"]

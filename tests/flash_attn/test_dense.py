@@ -9,8 +9,8 @@ import torch
 import sdpa
 from sdpa import flash_attn
 from sdpa.flash_attn import flash_attn_func, flash_attn_kvpacked_func, flash_attn_qkvpacked_func
-from tests.compare import DTYPES, assert_close, assert_lse_close, leaf, randn
-from tests.flash_attn.sequence_oracle import assert_same_gradients, attend_each, draw_options
+from tests.support.compare import DTYPES, assert_close, assert_lse_close, leaf, randn
+from tests.support.sequence_oracle import assert_same_gradients, attend_each, draw_options
 
 OPTIONS = (
     "dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, "

@@ -5,8 +5,8 @@ import torch
 
 import sdpa
 from sdpa import flash_attn
-from tests.compare import randn
-from tests.flash_attn.sequence_oracle import int32
+from tests.support.compare import randn
+from tests.support.sequence_oracle import int32
 
 
 def ones(*shape):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from sdpa.flash_attn import flash_attn_func, flash_attn_with_kvcache
-from tests import machine
-from tests.compare import DTYPES, assert_close, assert_lse_close, leaf, randn
-from tests.flash_attn.sequence_oracle import (
+from tests.support import machine
+from tests.support.compare import DTYPES, assert_close, assert_lse_close, leaf, randn
+from tests.support.sequence_oracle import (
     assert_same_bits,
     attend_each,
     draw_options,

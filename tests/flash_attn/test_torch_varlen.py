@@ -8,8 +8,8 @@ import torch
 from torch.nn.attention import varlen
 
 import sdpa
-from tests.compare import DTYPES, F32, F64, assert_close, assert_lse_close, leaf, randn
-from tests.flash_attn.sequence_oracle import (
+from tests.support.compare import DTYPES, F32, F64, assert_close, assert_lse_close, leaf, randn
+from tests.support.sequence_oracle import (
     assert_same_gradients,
     attend_packed,
     int32,

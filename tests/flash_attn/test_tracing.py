@@ -10,8 +10,8 @@ from sdpa.flash_attn import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
-from tests.compare import F32, leaf, randn
-from tests.flash_attn.sequence_oracle import int32, offsets, rotary_tables
+from tests.support.compare import F32, leaf, randn
+from tests.support.sequence_oracle import int32, offsets, rotary_tables
 
 
 @pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -11,8 +11,8 @@ from sdpa.flash_attn import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from tests.compare import DTYPES, F64, assert_close, assert_lse_close, leaf, randn
-from tests.flash_attn.sequence_oracle import (
+from tests.support.compare import DTYPES, F64, assert_close, assert_lse_close, leaf, randn
+from tests.support.sequence_oracle import (
     assert_same_gradients,
     attend_packed,
     draw_options,

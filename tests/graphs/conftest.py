@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from sdpa._graphs.capture import RECORDERS
-from tests.graphs.cpu_recorder import CpuRecorder
+from tests.support.graphs.cpu_recorder import CpuRecorder
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

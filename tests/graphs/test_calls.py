@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa
-from tests.graphs.support import counts, double, replaying
+from tests.support.graphs.calls import counts, double, replaying
 
 MODES = [nullcontext, torch.no_grad, torch.inference_mode]
 

@@ -8,8 +8,8 @@ from torch._dynamo.utils import counters
 
 import sdpa
 from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-from tests.compare import assert_close
-from tests.graphs.support import counts, replaying
+from tests.support.compare import assert_close
+from tests.support.graphs.calls import counts, replaying
 
 HEADS, DIM = 4, 32
 

@@ -9,7 +9,7 @@ import torch
 
 import sdpa
 from sdpa._graphs.function import SLOTS
-from tests.graphs.support import counts, double, replaying
+from tests.support.graphs.calls import counts, double, replaying
 
 
 def full(value, device, size=4):

@@ -8,11 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForSeq2SeqLM, masking_utils
 
-from sdpa._problem import Problem
+from sdpa._core.problem import Problem
 from sdpa.integrations.transformers import GrowingCache
 from sdpa.integrations.transformers._attention import fused_attention
-from tests.compare import BF16, assert_close
-from tests.integrations.support import (
+from tests.support.compare import BF16, assert_close
+from tests.support.tiny_models import (
     DECODERS,
     WINDOW,
     assert_generates_alike,

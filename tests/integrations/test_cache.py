@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, DynamicCache
 
 from sdpa.integrations.transformers import GrowingCache
-from tests.integrations.support import (
+from tests.support.tiny_models import (
     WINDOW,
     assert_generates_alike,
     assert_trains_alike,

@@ -12,9 +12,9 @@ from transformers import (
 )
 
 from sdpa.integrations.transformers import GrowingCache
-from tests.compare import assert_close
-from tests.front.support import BACKWARD, FORWARD, operator_calls
-from tests.integrations.support import FUSED, assert_generates_alike, generate
+from tests.support.compare import assert_close
+from tests.support.spying import BACKWARD, FORWARD, operator_calls
+from tests.support.tiny_models import FUSED, assert_generates_alike, generate
 
 pytestmark = pytest.mark.slow
 

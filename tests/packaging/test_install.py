@@ -50,7 +50,7 @@ def python_with_torch(release):
 def install_and_check(python, requirement, folder):
     site = folder / "site"
     run(python, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
-    script = Path(__file__).with_name("installed_check.py")
+    script = ROOT / "tests" / "support" / "installed_check.py"
     found = run(python, script, cwd=folder, PYTHONPATH=str(site))
     assert Path(found.splitlines()[-1]) == site / "sdpa" / "__init__.py"
     return run(python, "-m", "sdpa", "info", cwd=folder, PYTHONPATH=str(site))

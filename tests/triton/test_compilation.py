@@ -8,11 +8,11 @@ import torch
 import sdpa
 from sdpa._kernels.configs import HEAD_DIMS, SMALLEST, TABLES
 from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
-from tests.compare import BF16, F16, F32, leaf, randn
-from tests.flash_attn.sequence_oracle import int32
-from tests.imagined_gpu import A10, A100, B200, H100, MI300X, RTX5090
-from tests.inputs import qkv
-from tests.triton.compiler import compiled_for
+from tests.support.compare import BF16, F16, F32, leaf, randn
+from tests.support.imagined_gpu import A10, A100, B200, H100, MI300X, RTX5090
+from tests.support.inputs import qkv
+from tests.support.sequence_oracle import int32
+from tests.support.triton.compiler import compiled_for
 
 GPUS = {gpu.architecture: gpu for gpu in (A100, A10, H100, MI300X)}
 MAIN_KERNELS = {"prefill", "decode", "query_gradients", "key_gradients"}

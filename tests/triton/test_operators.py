@@ -12,15 +12,15 @@ from triton.runtime.jit import JITFunction
 import sdpa
 from sdpa._backends.triton import BACKWARD, FORWARD
 from sdpa._kernels.configs import SMALLEST
-from tests.compare import BF16, F16, F32, F64, leaf, randn
-from tests.conformance.backend import Backend
-from tests.conformance.checks import QKV, check
-from tests.cpu.calls import SCALE
-from tests.cpu.test_bad_op_input import FAULTS, valid_arguments
-from tests.flash_attn.sequence_oracle import int32
-from tests.imagined_gpu import A10, H100, MI300X
-from tests.inputs import qkv
-from tests.triton.interpreter import interpreted
+from tests.support.bad_arguments import FAULTS, valid_arguments
+from tests.support.compare import BF16, F16, F32, F64, leaf, randn
+from tests.support.conformance.backend import Backend
+from tests.support.conformance.checks import QKV, check
+from tests.support.imagined_gpu import A10, H100, MI300X
+from tests.support.inputs import qkv
+from tests.support.operators import SCALE
+from tests.support.sequence_oracle import int32
+from tests.support.triton.interpreter import interpreted
 
 BACKEND = Backend("triton", "triton", dtypes=(F32, F16, BF16), complete=True)
 

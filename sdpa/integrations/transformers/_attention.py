@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa._api import Window, attention
+from sdpa._api.dense import Window, attention
 from sdpa.integrations.transformers._masks import WindowMask
 
 # Options that change the result, and that no mask accounts for.

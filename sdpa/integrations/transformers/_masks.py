@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from sdpa._api import Window
+from sdpa._api.dense import Window
 
 _EVERYTHING: Window = (None, None)
 _CAUSAL: Window = (None, 0)

@@ -1,0 +1,128 @@
+"""From flash-attn's layouts and conventions to a `Problem`, and back."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa._core.problem import UNBOUNDED, Problem, Result
+from sdpa._core.symbolic import surely
+from sdpa._dispatch.plan import attend
+
+DENSE = ("batch", "length", "heads", "dim")
+PACKED = ("total", "heads", "dim")
+PAGED = ("pages", "page", "heads", "dim")
+INTEGERS = (int, torch.SymInt, Integral)
+
+
+def check_layout(layout: tuple[str | int, ...], **tensors: object) -> None:
+    """Checks each tensor's rank, and the sizes that `layout` gives as numbers."""
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Tensor) and tensor.dim() == len(layout):
+            sizes = zip(layout, tensor.shape, strict=True)
+            if all(isinstance(wanted, str) or wanted == size for wanted, size in sizes):
+                continue
+        got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+        shape = ", ".join(map(str, layout))
+        raise RuntimeError(f"{name} must be a tensor of shape ({shape}), got {got}")
+
+
+def check_indices(layout: tuple[str | int, ...], q: Tensor, **tables: Tensor | None) -> None:
+    """Checks the tables that are given, under the caller's names for them."""
+    for name, table in tables.items():
+        if table is None:
+            continue
+        check_layout(layout, **{name: table})
+        if table.dtype != torch.int32 or table.device != q.device:
+            raise RuntimeError(
+                f"{name} must be int32 on {q.device}, got {table.dtype} on {table.device}"
+            )
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """Rules out the lone query head that a `Problem` would broadcast."""
+    if q.shape[2] == 1 and (k.shape[2] > 1 or v.shape[2] > 1):
+        raise RuntimeError(
+            f"the head counts of k and v must divide q's 1, got {k.shape[2]} and {v.shape[2]}"
+        )
+
+
+def dense_problem(q: Tensor, k: Tensor, v: Tensor) -> Problem:
+    check_layout(DENSE, q=q)
+    check_layout((q.shape[0], *DENSE[1:]), k=k, v=v)
+    check_heads(q, k, v)
+    return Problem(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+
+
+def varlen_problem(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    block_table: Tensor | None = None,
+) -> Problem:
+    check_layout(PACKED, q=q)
+    check_layout(PACKED if block_table is None else PAGED, k=k, v=v)
+    check_layout(("sequences + 1",), cu_seqlens_q=cu_seqlens_q)
+    if block_table is None:
+        k, v = k[None], v[None]
+    return Problem(
+        q[None].transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_rows=_bound("max_seqlen_q", max_seqlen_q),
+        max_keys=_bound("max_seqlen_k", max_seqlen_k),
+        block_table=block_table,
+    )
+
+
+def _bound(name: str, longest: int | Tensor) -> int:
+    if isinstance(longest, Tensor):
+        return 0  # Unknown: reading the tensor would wait for its device.
+    if not isinstance(longest, INTEGERS) or surely(longest < 0):
+        raise RuntimeError(f"{name} must be an integer of at least 0, got {longest!r}")
+    return longest
+
+
+def set_scoring(
+    problem: Problem,
+    scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+) -> None:
+    """A negative window side is unbounded, a negative softcap is off, and `causal` sets `right`."""
+    is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
+    if not (is_pair and _is_int64(window_size[0]) and _is_int64(window_size[1])):
+        raise RuntimeError(
+            f"window_size must be two integers (left, right), -1 for unbounded, got {window_size!r}"
+        )
+    left, right = (UNBOUNDED if side < 0 else side for side in window_size)
+    problem.window_left, problem.window_right = left, 0 if causal else right
+    problem.bottom_right = True
+    problem.scale = scale
+    is_off = softcap is None or (isinstance(softcap, (int, float)) and softcap < 0)
+    problem.softcap = 0.0 if is_off else softcap
+    problem.alibi_slopes = alibi_slopes
+
+
+def _is_int64(number: Any) -> bool:
+    return isinstance(number, INTEGERS) and number < 2**63
+
+
+def run(problem: Problem) -> Result:
+    """`attend`, with results in flash-attn's layouts."""
+    packed = problem.cu_seqlens_q is not None
+    out, lse = attend(problem)
+    out = out.transpose(1, 2)
+    if packed:
+        return out.squeeze(0), None if lse is None else lse.squeeze(0)
+    return out, lse

@@ -1,0 +1,1 @@
+"""What attention is: its options, their checks, the operators' form of them, and the formula."""

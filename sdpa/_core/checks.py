@@ -1,0 +1,216 @@
+"""Argument checks that are the same for every backend, eager or traced. None reads tensor data."""
+
+import math
+import sys
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from sdpa._core.problem import UNBOUNDED, Problem
+from sdpa._core.symbolic import surely
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt, Real)
+
+Shape = tuple[int, ...]
+
+
+def check_tensors(query: object, key: object, value: object) -> None:
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        got = f"{type(query).__name__}, {type(key).__name__} and {type(value).__name__}"
+        raise RuntimeError(f"query, key and value must be tensors, got {got}")
+
+
+def check_ungrouped_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+    """Without `enable_gqa`, PyTorch's signature only lets head counts broadcast."""
+    if query.is_nested or key.is_nested or value.is_nested:
+        return
+    heads, key_heads, value_heads = _heads(query.shape), _heads(key.shape), _heads(value.shape)
+    if heads == key_heads and heads == value_heads:
+        return
+    if _broadcast([(heads,), (key_heads,), (value_heads,)]) is None:
+        raise RuntimeError(
+            "without enable_gqa=True, query, key and value must have equal head counts or 1 head, "
+            f"got {heads}, {key_heads} and {value_heads}"
+        )
+
+
+def check_inputs(problem: Problem) -> Shape | None:
+    """Checks query, key and value.
+
+    Returns their common `(..., heads)` shape, or None if they already have the operators' layout.
+    """
+    query, key, value = problem.query, problem.key, problem.value
+    dtype, device = query.dtype, query.device
+    if key.dtype != dtype or value.dtype != dtype or dtype not in DTYPES:
+        raise RuntimeError(
+            "query, key and value must share a dtype among float32, bfloat16, float16 and float64, "
+            f"got {dtype}, {key.dtype} and {value.dtype}"
+        )
+    if key.device != device or value.device != device:
+        raise RuntimeError(
+            "query, key and value must be on one device, "
+            f"got {device}, {key.device} and {value.device}"
+        )
+
+    q, k, v = query.shape, key.shape, value.shape
+    all_4d = len(q) == 4 and len(k) == 4 and len(v) == 4
+    if not all_4d and min(len(q), len(k), len(v)) < 2:
+        raise _shape_error(problem, "query, key and value need at least 2 dimensions")
+    if q[-1] != k[-1]:
+        raise _shape_error(problem, "query and key must have the same last dimension")
+    if surely(k[-2] != v[-2]):
+        raise _shape_error(problem, "key and value must have the same length")
+    if all_4d and q[0] == k[0] and q[0] == v[0] and q[1] == k[1] and q[1] == v[1]:
+        return None
+
+    heads, key_heads, value_heads = _heads(q), _heads(k), _heads(v)
+    if heads == 1 and not problem.has_sequences():
+        heads = key_heads if key_heads != 1 else value_heads
+    if not (_divides(key_heads, heads) and _divides(value_heads, heads)):
+        raise _shape_error(problem, "the head counts of key and value must divide the query's")
+    if problem.has_sequences():
+        if not all_4d or k[0] != v[0]:
+            raise _shape_error(problem, "sequences need 4-D inputs, key and value of one batch")
+        return None
+    if all_4d and q[0] == k[0] and q[0] == v[0] and q[1] == heads:
+        return None
+
+    batch = _broadcast([tuple(q[:-3]), tuple(k[:-3]), tuple(v[:-3])])
+    if batch is None:
+        raise _shape_error(problem, "the batch dimensions of query, key and value must broadcast")
+    return (*batch, heads) if max(len(q), len(k), len(v)) > 2 else ()
+
+
+def check_options(problem: Problem, lead: Shape | None) -> None:
+    """Checks all but query, key and value. `lead` is what `check_inputs` returned."""
+    scale, softcap, dropout_p = problem.scale, problem.softcap, problem.dropout_p
+    if scale is not None and not isinstance(scale, _NUMBERS):
+        raise RuntimeError(f"scale must be a number or None, got {type(scale).__name__}")
+    if type(scale) is int and abs(scale) > sys.float_info.max:
+        raise RuntimeError(f"scale must fit a float, got an integer of {scale.bit_length()} bits")
+    if not (isinstance(softcap, _NUMBERS) and 0 <= softcap < math.inf):
+        raise RuntimeError(f"softcap must be a finite number of at least 0, got {softcap!r}")
+    if not (isinstance(dropout_p, _NUMBERS) and 0 <= dropout_p <= 1):
+        raise RuntimeError(f"dropout_p must be a number from 0 to 1, got {dropout_p!r}")
+    if problem.window_left < UNBOUNDED or problem.window_right < UNBOUNDED:
+        sides = (problem.window_left, problem.window_right)
+        raise RuntimeError(f"window sides must be at least 0, or -1 for unbounded, got {sides}")
+    if problem.has_sequences():
+        _check_sequences(problem)
+    if problem.mask is None and problem.alibi_slopes is None and problem.sinks is None:
+        return
+
+    if lead is None:
+        lead = tuple(problem.query.shape[:2])
+    if problem.mask is not None:
+        _check_mask(problem, problem.mask, lead)
+    heads = lead[-1] if lead else 1
+    if problem.sinks is not None:
+        _check_per_head("sinks", problem.sinks, problem, [(heads,)])
+    if problem.alibi_slopes is not None:
+        batch = math.prod(lead[:-1]) if problem.cu_seqlens_q is None else count_sequences(problem)
+        shapes: list[Shape] = [(heads,), (batch, heads), (1, heads)]
+        _check_per_head("alibi_slopes", problem.alibi_slopes, problem, shapes)
+
+
+def count_sequences(problem: Problem) -> int:
+    starts = problem.cu_seqlens_q
+    return problem.query.shape[0] if starts is None else starts.shape[0] - 1
+
+
+def _check_mask(problem: Problem, mask: Tensor, lead: Shape) -> None:
+    query = problem.query
+    _check_device("mask", mask, query)
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype):
+        raise RuntimeError(
+            f"mask must be bool, float32 or of the query's dtype ({query.dtype}), got {mask.dtype}"
+        )
+    shape, scores = mask.shape, (*lead, query.shape[-2], problem.key.shape[-2])
+    fits = len(shape) <= len(scores)
+    for size, wanted in zip(shape[::-1], scores[::-1], strict=False):
+        fits = fits and not (surely(size != wanted) and surely(size != 1))
+    if not fits:
+        raise RuntimeError(f"mask must broadcast to the scores' shape {scores}, got {tuple(shape)}")
+
+
+def _check_per_head(name: str, tensor: Tensor, problem: Problem, shapes: list[Shape]) -> None:
+    _check_device(name, tensor, problem.query)
+    if not tensor.is_floating_point():
+        raise RuntimeError(f"{name} must have a floating dtype, got {tensor.dtype}")
+    if not any(tensor.dim() == len(shape) and tuple(tensor.shape) == shape for shape in shapes):
+        allowed = " or ".join(str(shape) for shape in shapes[:2])
+        raise RuntimeError(f"{name} must have shape {allowed}, got {tuple(tensor.shape)}")
+
+
+def _check_sequences(problem: Problem) -> None:
+    if problem.mask is not None:
+        raise RuntimeError("mask must be None with sequence offsets, lengths or a block table")
+    if problem.cu_seqlens_q is not None:
+        _check_device("cu_seqlens_q", problem.cu_seqlens_q, problem.query)
+        if problem.cu_seqlens_q.dim() != 1 or problem.cu_seqlens_q.shape[0] == 0:
+            got = tuple(problem.cu_seqlens_q.shape)
+            raise RuntimeError(f"cu_seqlens_q must have shape (sequences + 1,), got {got}")
+    sequences = count_sequences(problem)
+    for name, tensor, dims, length in (
+        ("cu_seqlens_q", problem.cu_seqlens_q, 1, sequences + 1),
+        ("cu_seqlens_k", problem.cu_seqlens_k, 1, sequences + 1),
+        ("key_starts", problem.key_starts, 1, sequences),
+        ("key_ends", problem.key_ends, 1, sequences),
+        ("cache_index", problem.cache_index, 1, sequences),
+        ("block_table", problem.block_table, 2, sequences),
+    ):
+        if tensor is None:
+            continue
+        _check_device(name, tensor, problem.query)
+        if tensor.dtype != torch.int32 or tensor.dim() != dims or tensor.shape[0] != length:
+            raise RuntimeError(
+                f"{name} must be a {dims}-D int32 tensor of length {length}, "
+                f"got {tensor.dtype} of shape {tuple(tensor.shape)}"
+            )
+
+    if problem.cu_seqlens_q is not None and problem.query.shape[0] != 1:
+        raise _shape_error(problem, "with cu_seqlens_q, query must have batch 1")
+    if problem.cache_index is not None:
+        if problem.cu_seqlens_k is not None or problem.block_table is not None:
+            raise RuntimeError("cache_index must be None with cu_seqlens_k or block_table")
+    elif problem.block_table is None:
+        batch = sequences if problem.cu_seqlens_k is None else 1
+        if problem.key.shape[0] != batch:
+            raise _shape_error(problem, f"key and value must have batch {batch}")
+
+
+def _check_device(name: str, tensor: object, query: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise RuntimeError(f"{name} must be a tensor or None, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise RuntimeError(f"{name} must be dense, got layout {tensor.layout}")
+    if tensor.device != query.device:
+        raise RuntimeError(f"{name} must be on the query's {query.device}, got {tensor.device}")
+
+
+def _shape_error(problem: Problem, rule: str) -> RuntimeError:
+    q, k, v = tuple(problem.query.shape), tuple(problem.key.shape), tuple(problem.value.shape)
+    return RuntimeError(f"{rule}, got query {q}, key {k} and value {v}")
+
+
+def _heads(shape: Sequence[int]) -> int:
+    return shape[-3] if len(shape) > 2 else 1
+
+
+def _divides(part: int, whole: int) -> bool:
+    return part == whole or (part != 0 and whole % part == 0)
+
+
+def _broadcast(shapes: list[Shape]) -> Shape | None:
+    """`torch.broadcast_shapes`, without its import of sympy, and None for a mismatch."""
+    common = [1] * max([len(shape) for shape in shapes])
+    for shape in shapes:
+        for dim in range(-len(shape), 0):
+            if common[dim] == 1:
+                common[dim] = shape[dim]
+            elif shape[dim] != common[dim] and shape[dim] != 1:
+                return None
+    return tuple(common)

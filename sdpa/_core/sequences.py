@@ -1,0 +1,87 @@
+"""Cuts a problem with sequence tensors into dense ones. This reads the tensors on the host."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdpa._core.checks import count_sequences
+from sdpa._core.problem import Problem
+
+
+def split_sequences(problem: Problem) -> list[Problem]:
+    """Dense problems whose queries, joined along rows if packed or else batch, are the query."""
+    query = problem.query
+    dense = replace(
+        problem,
+        cu_seqlens_q=None,
+        cu_seqlens_k=None,
+        key_starts=None,
+        key_ends=None,
+        cache_index=None,
+        block_table=None,
+    )
+
+    def sequence(index: int, rows: Tensor) -> Problem:
+        entries, slots = _key_places(problem, index)
+        slopes = problem.alibi_slopes
+        return replace(
+            dense,
+            query=rows,
+            key=problem.key[entries, :, slots].transpose(0, 1)[None],
+            value=problem.value[entries, :, slots].transpose(0, 1)[None],
+            alibi_slopes=slopes if slopes is None or len(slopes) == 1 else slopes[index, None],
+            batch_offset=problem.batch_offset + index,
+        )
+
+    def unowned(rows: Tensor) -> Problem:
+        key, value = (
+            tensor[:, :, :0].sum(0, keepdim=True) for tensor in (problem.key, problem.value)
+        )
+        return replace(dense, query=rows, key=key, value=value, alibi_slopes=None, sinks=None)
+
+    indices = range(count_sequences(problem))
+    if problem.cu_seqlens_q is None:
+        return [sequence(index, query[index, None]) for index in indices] or [unowned(query)]
+    starts = problem.cu_seqlens_q.tolist()
+    _check_rising("cu_seqlens_q", starts, query.shape[2])
+    before, *owned, after = query.tensor_split(starts, 2)
+    return [unowned(before), *map(sequence, indices, owned), unowned(after)]
+
+
+def _key_places(problem: Problem, sequence: int) -> tuple[Tensor, Tensor]:
+    """The batch entry (or page) and the slot in it of each of a sequence's keys."""
+    entries, _, entry_size, _ = problem.key.shape
+    table = problem.block_table
+    first, capacity = 0, entry_size if table is None else entry_size * table.shape[1]
+    if problem.cu_seqlens_k is not None:
+        first, last = problem.cu_seqlens_k[sequence : sequence + 2].tolist()
+        if table is not None:
+            first, last = 0, last - first
+        _check_rising("cu_seqlens_k", [first, last], capacity)
+        capacity = last - first
+    start = 0 if problem.key_starts is None else int(problem.key_starts[sequence])
+    end = capacity if problem.key_ends is None else int(problem.key_ends[sequence])
+    _check_rising("key_starts and key_ends", [start, end], capacity)
+    slots = torch.arange(first + start, first + end, device=problem.key.device)
+
+    if table is not None:
+        pages = table[sequence, slots // entry_size]
+        _check_indices("block_table", pages, entries)
+        return pages, slots % entry_size
+    if problem.cache_index is not None:
+        _check_indices("cache_index", problem.cache_index[sequence, None], entries)
+        return problem.cache_index[sequence].expand_as(slots), slots
+    return torch.full_like(slots, sequence if problem.cu_seqlens_k is None else 0), slots
+
+
+def _check_rising(name: str, offsets: list[int], limit: int) -> None:
+    bounded = [0, *offsets, limit]
+    if bounded != sorted(bounded):
+        raise RuntimeError(f"{name} must not decrease and must lie in [0, {limit}], got {offsets}")
+
+
+def _check_indices(name: str, indices: Tensor, count: int) -> None:
+    bad = indices[(indices < 0) | (indices >= count)]
+    if len(bad):
+        raise RuntimeError(f"{name} must hold indices in [0, {count}), got {int(bad[0])}")

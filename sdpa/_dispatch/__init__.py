@@ -1,0 +1,1 @@
+"""Takes a problem to the backend that serves it."""

@@ -1,0 +1,65 @@
+"""The attention operators' cost, for `FlopCounterMode`.
+
+As in PyTorch's own formulas, only matrix products count, and hidden scores count too.
+"""
+
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from sdpa._compat.imports import when_imported
+from sdpa._core.checks import count_sequences
+from sdpa._core.problem import Problem
+
+_BACKWARD_ONLY_ARGUMENTS = 6
+
+# From an operator's arguments.
+Formula = Callable[..., int]
+
+
+def register_flop_formulas(formulas: Mapping[OpOverload, Formula]) -> None:
+    """Takes many at once, since each call leaves a finder for every later import to pass."""
+
+    def register(counter: ModuleType) -> None:
+        for op, formula in formulas.items():
+            counter.register_flop_formula(op.overloadpacket, get_raw=True)(
+                lambda *arguments, out_val=None, formula=formula: formula(*arguments)
+            )
+
+    when_imported("torch.utils.flop_counter", register)  # It imports Triton.
+
+
+def forward_flops(*arguments: Any) -> int:
+    problem = Problem(*arguments)
+    return 2 * _count_scores(problem) * (problem.key.shape[3] + problem.value.shape[3])
+
+
+def backward_flops(*arguments: Any) -> int:
+    """The scores again and the query's and key's gradients; the weights' and the value's."""
+    problem = Problem(*arguments[_BACKWARD_ONLY_ARGUMENTS:])
+    return 2 * _count_scores(problem) * (3 * problem.key.shape[3] + 2 * problem.value.shape[3])
+
+
+def _count_scores(problem: Problem) -> int:
+    """Exact if the lengths can be read, and otherwise an upper bound."""
+    batch, heads, rows, _ = problem.query.shape
+    slots = problem.key.shape[2]
+    if problem.block_table is not None:
+        slots *= problem.block_table.shape[1]
+    is_readable = type(problem.query) is Tensor and not problem.query.is_meta
+    if not (problem.has_sequences() and is_readable):
+        return heads * batch * rows * (problem.max_keys or slots)
+
+    def lengths(offsets: Tensor | None, otherwise: int) -> Tensor:
+        if offsets is None:
+            return problem.query.new_full((count_sequences(problem),), otherwise, dtype=torch.int64)
+        return offsets.diff().long()
+
+    keys = lengths(problem.cu_seqlens_k, slots) if problem.key_ends is None else problem.key_ends
+    if problem.key_starts is not None:
+        keys = keys - problem.key_starts
+    return heads * int((lengths(problem.cu_seqlens_q, rows) * keys).sum())

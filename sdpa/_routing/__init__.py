@@ -1,0 +1,1 @@
+"""Sends PyTorch's own attention calls to this library."""

@@ -1,0 +1,137 @@
+"""flash-attn's decode step: rotate, append to a KV cache, and attend to it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa._api.flash_layout import (
+    DENSE,
+    INTEGERS,
+    PAGED,
+    check_heads,
+    check_indices,
+    check_layout,
+    set_scoring,
+)
+from sdpa._core.normalise import normalise, without_autocast
+from sdpa._core.problem import UNBOUNDED, Problem
+from sdpa._dispatch.plan import choose, run_on
+from sdpa._ops.cache import APPEND, ROTARY
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Appends `k` and `v` to a cache in place, if they are given, and attends to the cache.
+
+    `q`, `k` and `v` are (batch, length, heads, dim). A cache is (entries, capacity, heads, dim),
+    or (pages, page, heads, dim) with `block_table`. A sequence uses the slots from `cache_leftpad`
+    up to `cache_seqlens`, where its new tokens go; `cache_seqlens` itself is not updated.
+
+    The rotary tables are (positions, rotary dim / 2). They turn new keys by their slot. Query row
+    `i` is at `cache_seqlens + i` if causal or windowed, and at `cache_seqlens` otherwise.
+
+    Returns `out`, or `(out, lse)` with `return_softmax_lse`. Neither has a gradient.
+    """
+    check_layout(DENSE, q=q)
+    check_layout(DENSE if block_table is None else PAGED, k_cache=k_cache, v_cache=v_cache)
+    check_heads(q, k_cache, v_cache)
+    batch = q.shape[0]
+    if isinstance(cache_seqlens, INTEGERS):
+        cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int32)
+    check_indices(
+        (batch,),
+        q,
+        cache_seqlens=cache_seqlens,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+    )
+    check_indices((batch, "pages per sequence"), q, block_table=block_table)
+    _check_new_tokens(batch, k, v, rotary_cos, rotary_sin, cache_seqlens)
+    if cache_batch_idx is not None and block_table is not None:
+        raise RuntimeError("cache_batch_idx must be None when block_table is given")
+    if not (isinstance(num_splits, INTEGERS) and 0 <= num_splits < 2**31):
+        raise RuntimeError(f"num_splits must be an int32 of at least 0, got {num_splits!r}")
+
+    # Autocast would copy the whole cache at every step.
+    with torch.no_grad(), without_autocast(q.device):
+        problem = Problem(
+            q.transpose(1, 2),
+            k_cache.transpose(1, 2),
+            v_cache.transpose(1, 2),
+            key_starts=cache_leftpad,
+            key_ends=cache_seqlens,
+            cache_index=cache_batch_idx,
+            block_table=block_table,
+            num_splits=num_splits,
+            return_lse=return_softmax_lse,
+        )
+        set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
+        if cache_batch_idx is None and block_table is None:
+            problem.key = _first_entries("k_cache", problem.key, batch)
+            problem.value = _first_entries("v_cache", problem.value, batch)
+        # Whatever can refuse the call must do so before the cache is written.
+        lead = normalise(problem)
+        backend = choose(problem)
+
+        if k is not None:
+            advance = problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
+            if rotary_cos is not None:
+                problem.query = ROTARY(
+                    q, rotary_cos, rotary_sin, cache_seqlens, rotary_interleaved, advance
+                ).transpose(1, 2)
+            # A compiler may run the append first, so it checks the query's positions too.
+            problem.key_ends = APPEND(
+                k_cache, v_cache, k, v, cache_seqlens, cache_leftpad, cache_batch_idx, block_table,
+                rotary_cos, rotary_sin, rotary_interleaved, q.shape[1] if advance else 1,
+            )  # fmt: skip
+            if not torch.compiler.is_compiling():
+                torch.autograd.graph.increment_version((k_cache, v_cache))
+        out, lse = run_on(backend, problem, lead)
+    out = out.transpose(1, 2)
+    return (out, lse) if return_softmax_lse else out
+
+
+def _check_new_tokens(
+    batch: int,
+    k: Tensor | None,
+    v: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    cache_seqlens: Tensor | None,
+) -> None:
+    if k is not None or v is not None:
+        check_layout((batch, *DENSE[1:]), k=k, v=v)
+        if cache_seqlens is None:
+            raise RuntimeError("cache_seqlens must say where to append k and v, got None")
+    if rotary_cos is not None or rotary_sin is not None:
+        check_layout(("positions", "rotary dim / 2"), rotary_cos=rotary_cos, rotary_sin=rotary_sin)
+        if k is None:
+            raise RuntimeError("rotary_cos and rotary_sin need new k and v, got None")
+
+
+def _first_entries(name: str, cache: Tensor, batch: int) -> Tensor:
+    if cache.shape[0] < batch:
+        raise RuntimeError(
+            f"{name} must have an entry for each of {batch} sequences, got {cache.shape[0]}"
+        )
+    return cache if cache.shape[0] == batch else cache[:batch]

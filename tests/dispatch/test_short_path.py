@@ -1,0 +1,126 @@
+"""The short path for eager calls gives what the ordinary one gives, and hides from no observer."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import sdpa
+from sdpa._api import dense as _api
+from sdpa._dispatch import plan as _dispatch
+from sdpa._dispatch import short_path as _plain
+from tests.support import oracle
+from tests.support.compare import BF16, DTYPES, assert_close, leaf, randn
+from tests.support.inputs import LAYOUTS, qkv
+
+FORWARD = torch.ops.sdpa.attention_forward.default
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """The outputs that came by the short path."""
+    outputs, call = [], _plain._call
+
+    def spy(*arguments):
+        out = call(*arguments)
+        outputs.extend([] if out is None else [out])
+        return out
+
+    monkeypatch.setattr(_plain, "_call", spy)
+    return outputs
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [0, 1, 70])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"causal": True, "scale": -0.3},
+        {"causal": True, "align": "top_left", "mask": (torch.arange(33) > 2).view(1, 1, 1, 33)},
+    ],
+)
+def test_both_paths_give_the_same_bits(served, dtype, rows, options):
+    inputs = qkv(rows, 33, 24, dtype, batch=2, heads=4, kv_heads=2, value_dim=5)
+    inputs = [LAYOUTS["length_before_heads"](tensor) for tensor in inputs]
+    out = sdpa.attention(*inputs, **options)
+    want, _ = _dispatch.attend(_api.attention_problem(*inputs, **options))
+    assert len(served) == 1
+    assert torch.equal(out, want) and out.stride() == want.stride()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_pytorchs_signature_takes_it_routed_or_not(served, mode):
+    inputs = [leaf(tensor) for tensor in qkv(3, 9, heads=4, kv_heads=2)]
+    options = {"is_causal": True, "enable_gqa": True}
+    with mode(), sdpa.activate():
+        sdpa.scaled_dot_product_attention(*inputs, **options)
+        torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+    assert len(served) == 2
+    for out in served:
+        assert not out.requires_grad
+        assert_close(out, oracle.scaled_dot_product_attention(*inputs, **options))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(2, 3, 8), (2, 5, 8), (2, 5, 8)],
+        [(2, 2, 3, 8), (1, 2, 5, 8), (1, 2, 5, 8)],
+        [(1, 1, 3, 8), (1, 2, 5, 8), (1, 2, 5, 8)],
+        [(1, 2, 3, 8), (1, 2, 5, 8), (1, 2, 5, 8), (3, 5)],
+    ],
+)
+def test_what_needs_broadcasting_goes_the_ordinary_way(served, shapes):
+    inputs = [randn(*shape) for shape in shapes]
+    out = sdpa.scaled_dot_product_attention(*inputs)
+    assert not served
+    assert_close(out, oracle.scaled_dot_product_attention(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"key": randn(1, 2, 9, 16), "value": randn(1, 2, 9, 16)}, "without enable_gqa=True"),
+        ({"key": randn(1, 4, 9, 16, dtype=BF16)}, "must share a dtype"),
+        ({"key": randn(1, 4, 8, 16)}, "must have the same length"),
+        ({"key": randn(1, 4, 9, 16).to("meta")}, "must be on one device"),
+        ({"attn_mask": randn(1, 1, 3, 8)}, "must broadcast to the scores' shape"),
+    ],
+)
+def test_errors_keep_their_wording(change, message):
+    inputs = dict(zip(("query", "key", "value"), qkv(3, 9, heads=4), strict=True))
+    with pytest.raises(RuntimeError, match=message):
+        sdpa.scaled_dot_product_attention(**inputs | change)
+
+
+@pytest.mark.parametrize(
+    "observer",
+    [
+        lambda: torch.autocast("cpu"),
+        forward_ad.dual_level,
+        torch.autograd.profiler.profile,
+        lambda: torch.device("cpu"),
+        lambda: sdpa.backend("reference"),
+    ],
+)
+def test_it_stands_aside_for_every_mode(served, observer):
+    with observer():
+        sdpa.attention(*qkv(3, 9))
+    assert not served
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_it_stands_aside_for_any_gradient(index):
+    inputs = [*qkv(3, 9), randn(1, 1, 3, 9)]
+    inputs[index].requires_grad_()
+    assert sdpa.scaled_dot_product_attention(*inputs).requires_grad
+
+
+def test_tracers_record_the_public_operator():
+    def attend(query, key, value):
+        return sdpa.attention(query, key, value)
+
+    inputs = qkv(3, 9)
+    assert FORWARD in [node.target for node in make_fx(attend)(*inputs).graph.nodes]
+    assert "sdpa::attention_forward" in str(torch.jit.trace(attend, inputs).graph)

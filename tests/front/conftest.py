@@ -1,9 +1,0 @@
-import pytest
-
-import sdpa
-
-
-@pytest.fixture
-def on_cpu():
-    with sdpa.backend("cpu"):
-        yield
