@@ -36,8 +36,9 @@ def sources_in(folder: str) -> list[Source]:
 
 def build_cpu_extension(build: Build) -> Path:
     includes = [f"-I{ROOT / 'csrc'}"]
-    generated = generate(build.folder / "generated", platform.machine())
-    binding_flags = [*includes, *PYTHON_FLAGS, *torch_compile_flags()]
+    folder = build.folder / "generated"
+    generated = generate(folder, platform.machine())
+    binding_flags = [*includes, f"-I{folder}", *PYTHON_FLAGS, *torch_compile_flags()]
     objects = build.compile(sources_in("bindings"), binding_flags)
     objects += build.compile(sources_in("cpu") + generated, includes)
     link_flags = torch_link_flags()

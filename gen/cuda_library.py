@@ -9,6 +9,7 @@ from pathlib import Path
 from gen.cuda_options import Architectures
 from gen.files import Source, fill, write_sources
 from gen.ninja import Build
+from gen.render_arguments import argument_headers
 from gen.render_cuda import cuda_sources
 from gen.torch_flags import torch_compile_flags, torch_link_flags
 from gen.variants.cuda import Selection
@@ -41,7 +42,7 @@ def plan_cuda_library(
     folder = build.folder / "generated"
     texts = cuda_sources(folder, selection)
     texts[Source(folder / "cuda_contents.cpp")] = _contents(selection, architectures)
-    write_sources(folder, texts)
+    write_sources(folder, texts | argument_headers(folder))
 
     sources = [*texts, *map(Source, sorted((csrc / "cuda").glob("*.cu")))]
     device_flags = [f"-I{csrc}", "-isystem", str(toolkit.cutlass), *architectures.flags()]
@@ -50,7 +51,7 @@ def plan_cuda_library(
     )
     host = [source for source in sources if source.path.suffix == ".cpp"]
     host += [Source(csrc / "bindings" / name) for name in (*CALL_SOURCES, "cuda/register.cpp")]
-    objects += build.compile(host, [f"-I{csrc}", *torch_compile_flags()])
+    objects += build.compile(host, [f"-I{csrc}", f"-I{folder}", *torch_compile_flags()])
 
     # A private, static CUDA runtime: it need not match torch's, and loads without a driver.
     runtime = [f"-L{path}" for path in toolkit.folders("-L")]

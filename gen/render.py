@@ -1,8 +1,9 @@
-"""Everything that the table of variants calls for."""
+"""Everything that the tables of variants and of options call for."""
 
 from pathlib import Path
 
 from gen.files import Source, write_sources
+from gen.render_arguments import argument_headers
 from gen.render_cpu import cpu_sources
 from gen.render_cuda import cuda_sources
 from gen.variants.cuda import Selection
@@ -13,5 +14,5 @@ def generate(folder: Path, machine: str, cuda: Selection | None = None) -> list[
     texts = cpu_sources(folder, machine)
     if cuda is not None:
         texts |= cuda_sources(folder, cuda)
-    write_sources(folder, texts)
+    write_sources(folder, texts | argument_headers(folder))
     return list(texts)

@@ -6,7 +6,7 @@ it. None has been chosen by timing.
 
 from typing import NamedTuple
 
-from sdpa._backends.gpu.devices import GpuFacts
+from sdpa._core.gpu_facts import GpuFacts
 
 
 class Config(NamedTuple):

@@ -6,8 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from sdpa._backends.gpu.devices import GpuFacts
-from sdpa._core.problem import UNBOUNDED, Problem
+from sdpa._core.gpu_facts import GpuFacts
+from sdpa._core.options import UNBOUNDED
+from sdpa._core.problem import Problem
 from sdpa._kernels.call import Call, Dropout, Pages, View, Window
 from sdpa._kernels.dropout import KEYS_PER_BLOCK
 from sdpa._kernels.sequences import Tables

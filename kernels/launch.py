@@ -8,10 +8,11 @@ import torch
 import triton
 from torch import Tensor
 
-from sdpa._backends.gpu.devices import GpuFacts
 from sdpa._core.checks import count_sequences
+from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.layout import empty_in_order_of
-from sdpa._core.problem import UNBOUNDED, Problem
+from sdpa._core.options import UNBOUNDED
+from sdpa._core.problem import Problem
 from sdpa._kernels import configs
 from sdpa._kernels.backward import key_gradients, query_gradients
 from sdpa._kernels.call import Call, Gradients, Results, View

@@ -4,16 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sdpa import flash_attn
-from sdpa._api.dense import attention, explain, scaled_dot_product_attention
+from sdpa._api.dense import attention
+from sdpa._api.drop_in import scaled_dot_product_attention
+from sdpa._api.explanation import explain
 from sdpa._api.merging import merge
-from sdpa._backends import accelerators as _accelerators  # noqa: F401  (ranks the GPU backends)
-from sdpa._dispatch.plan import backend
+from sdpa._backends.kernel import SUBCLASS_RULES as _SUBCLASS_RULES
+from sdpa._dispatch.forcing import backend
 from sdpa._routing.activate import activate, deactivate
 
 if TYPE_CHECKING:
     from sdpa import distributed as distributed
     from sdpa import integrations as integrations
     from sdpa._graphs import graphed
+
+_SUBCLASS_RULES["DTensor"] = lambda: import_module("sdpa.distributed._dtensor.rules")
 
 # The subpackages stay out, so that `from sdpa import *` works in a torch without `distributed`.
 __all__ = [

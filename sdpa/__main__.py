@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from sdpa._cli import demo, info
+from sdpa._cli import demo, info, run
 
 
 def main() -> None:

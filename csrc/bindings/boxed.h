@@ -4,46 +4,34 @@
 #include <torch/csrc/stable/library.h>
 
 #include <new>
+#include <type_traits>
 
 #include "bindings/call.h"
 
 namespace sdpa::bindings {
 
-// Takes a stack's values in order. Braced lists are evaluated left to right.
+// Takes a stack's values in order.
 class StackReader {
  public:
   explicit StackReader(StableIValue* stack) : next_(stack) {}
 
-  GradientArguments gradient_arguments() {
-    return {tensor(), optional(), tensor(), tensor(), tensor(), flag()};
-  }
-
-  AttentionArguments attention_arguments() {
-    return {tensor(),   tensor(),   tensor(),   number(),   optional(),  // query to mask
-            integer(),  integer(),  flag(),     integer(),               // window
-            number(),   optional(), optional(),                          // softcap to sinks
-            number(),   optional(), integer(),  integer(),  integer(),  integer(),  // dropout
-            optional(), optional(), integer(),  integer(),                          // cu_seqlens
-            optional(), optional(), optional(), optional(),                         // caches
-            integer(),  flag(),     flag(),     flag()};
+  template <class T>
+  T take() {
+    T value = torch::stable::detail::to<T>(*next_++);
+    if constexpr (std::is_same_v<T, OptionalTensor>) {
+      if (value && !value->defined()) value.reset();
+    }
+    return value;
   }
 
  private:
-  template <class T>
-  T take() {
-    return torch::stable::detail::to<T>(*next_++);
-  }
-  Tensor tensor() { return take<Tensor>(); }
-  OptionalTensor optional() {
-    OptionalTensor tensor = take<OptionalTensor>();
-    return tensor && tensor->defined() ? tensor : std::nullopt;
-  }
-  double number() { return take<double>(); }
-  int64_t integer() { return take<int64_t>(); }
-  bool flag() { return take<bool>(); }
-
   StableIValue* next_;
 };
+
+inline GradientArguments read_gradient_arguments(StackReader& stack) {
+  return {stack.take<Tensor>(), stack.take<OptionalTensor>(), stack.take<Tensor>(),
+          stack.take<Tensor>(), stack.take<Tensor>(),         stack.take<bool>()};
+}
 
 template <class Params, size_t kCount>
 void launch_and_return(void (*launch)(const Params&, int32_t), const Params& params,
@@ -57,22 +45,23 @@ void launch_and_return(void (*launch)(const Params&, int32_t), const Params& par
   for (const Tensor& result : results) *stack++ = torch::stable::detail::from(result);
 }
 
-template <void (*kLaunch)(const ForwardParams&, int32_t device_index)>
+template <const Kernels& kKernels, void (*kLaunch)(const ForwardParams&, int32_t device_index)>
 void boxed_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  const AttentionArguments arguments = StackReader(stack).attention_arguments();
+  StackReader reader(stack);
+  const AttentionArguments arguments = read_arguments(reader);
   ForwardParams params;
-  const Call call(arguments, params);
+  const Call call(kKernels, arguments, params);
   const auto results = call.allocate_outputs(params);
   launch_and_return(kLaunch, params, call, results, stack);
 }
 
-template <void (*kLaunch)(const BackwardParams&, int32_t device_index)>
+template <const Kernels& kKernels, void (*kLaunch)(const BackwardParams&, int32_t device_index)>
 void boxed_backward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   StackReader reader(stack);
-  const GradientArguments given = reader.gradient_arguments();
-  const AttentionArguments arguments = reader.attention_arguments();
+  const GradientArguments given = read_gradient_arguments(reader);
+  const AttentionArguments arguments = read_arguments(reader);
   BackwardParams params;
-  const Call call(arguments, params);
+  const Call call(kKernels, arguments, params);
   const auto results = call.allocate_gradients(given, params);
   launch_and_return(kLaunch, params, call, results, stack);
 }

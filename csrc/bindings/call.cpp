@@ -7,16 +7,16 @@
 namespace sdpa::bindings {
 namespace {
 
-// Positions and offsets stay below this, so that no sum of a few overflows.
-constexpr int64_t kFarthest = int64_t{1} << 48;
+constexpr Options kOnEveryDevice =
+    kWindowLeft | kWindowRight | kBottomRight | kDiagonal | kSoftcap | kAlibiSlopes | kSinks |
+    kDropoutP | kSeed | kBatchOffset | kHeadOffset | kRowOffset | kKeyOffset | kCuSeqlensQ |
+    kCuSeqlensK | kMaxRows | kMaxKeys | kKeyStarts | kKeyEnds | kCacheIndex | kBlockTable |
+    kNumSplits | kWideResults | kDeterministic | kForBackward;
 
-void check_between(const char* name, int64_t value, int64_t least, int64_t most) {
-  SDPA_CHECK(least <= value && value <= most, name, " must be between ", least, " and ", most,
-             ", got ", value);
-}
+// Like the options' positions, so that no sum of a few overflows.
+constexpr int64_t kMostKeys = int64_t{1} << 48;
 
-int64_t window_side(const char* name, int64_t size) {
-  SDPA_CHECK(size >= -1, name, " must be -1 (unbounded) or more, got ", size);
+int64_t window_side(int64_t size) {
   return size == -1 ? Window::kUnbounded : smaller(size, Window::kUnbounded);
 }
 
@@ -43,7 +43,10 @@ bool spans(const int32_t* offsets, int64_t sequences, int64_t total) {
 
 }  // namespace
 
-Call::Call(const AttentionArguments& arguments, ForwardParams& params)
+const Kernels kCpuKernels{"CPU", kOnEveryDevice | kMask};
+const Kernels kCudaKernels{"CUDA", kOnEveryDevice};
+
+Call::Call(const Kernels& kernels, const AttentionArguments& arguments, ForwardParams& params)
     : arguments_(arguments),
       query_("query", arguments.query, 4),
       key_("key", arguments.key, 4, query_),
@@ -51,11 +54,14 @@ Call::Call(const AttentionArguments& arguments, ForwardParams& params)
       wide_dtype_(accumulation_dtype(query_.dtype)),
       result_dtype_(arguments.wide_results ? wide_dtype_ : query_.dtype),
       tables_(query_) {
+  const Options unlisted = given_options(arguments) & ~kernels.options;
+  SDPA_CHECK(!unlisted, "the ", kernels.device, " kernels take no ",
+             kOptionNames[__builtin_ctzll(unlisted)]);
+  check_bounds(arguments);
   read_inputs(params);
   read_sequences(params);
   read_score_options(params);
   read_dropout(params.dropout);
-  check_between("num_splits", arguments.num_splits, 0, INT32_MAX);
   params.num_splits = arguments.num_splits;
   params.for_backward = arguments.for_backward;
 }
@@ -79,7 +85,7 @@ void Call::read_inputs(ForwardParams& params) const {
                      "(the key's batch, value heads, the key's length, value dim)");
   check_divides_heads(key_, params.heads);
   check_divides_heads(value_, params.heads);
-  check_between("the number of keys", params.keys, 0, kFarthest);
+  check_between<int64_t>("the number of keys", params.keys, 0, kMostKeys);
   params.query = query_.view();
   params.key = key_.view();
   params.value = value_.view();
@@ -113,8 +119,6 @@ void Call::read_sequences(ForwardParams& params) {
                tables.cu_seqlens_k ? " with cu_seqlens_k" : ", one entry per sequence", ", got ",
                params.key_batches);
   }
-  check_between("max_rows", given.max_rows, 0, kFarthest);
-  check_between("max_keys", given.max_keys, 0, kFarthest);
   const int64_t slots = params.keys * (tables.block_table ? tables.pages_per_sequence : 1);
   params.max_rows =
       tables.cu_seqlens_q && given.max_rows ? smaller(given.max_rows, params.rows) : params.rows;
@@ -145,9 +149,7 @@ void Call::read_score_options(ForwardParams& params) const {
   SDPA_CHECK(given.softcap == 0 || (0x1p-100 <= given.softcap && given.softcap <= 0x1p100),
              "softcap must be between 2**-100 and 2**100, or 0 for none, got ", given.softcap);
   params.softcap = given.softcap;
-  check_between("diagonal", given.diagonal, -kFarthest, kFarthest);
-  params.window = {window_side("window_left", given.window_left),
-                   window_side("window_right", given.window_right), given.diagonal,
+  params.window = {window_side(given.window_left), window_side(given.window_right), given.diagonal,
                    given.bottom_right};
 
   if (given.mask) {
@@ -177,11 +179,6 @@ void Call::read_score_options(ForwardParams& params) const {
 void Call::read_dropout(Dropout& dropout) const {
   const AttentionArguments& given = arguments_;
   const double p = given.dropout_p;
-  SDPA_CHECK(0 <= p && p <= 1, "dropout_p must be between 0 and 1, got ", p);
-  check_between("batch_offset", given.batch_offset, 0, kFarthest);
-  check_between("head_offset", given.head_offset, 0, kFarthest);
-  check_between("row_offset", given.row_offset, 0, kFarthest);
-  check_between("key_offset", given.key_offset, 0, kFarthest);
   if (p == 0) return;
 
   SDPA_CHECK(given.seed, "dropout_p is ", p, ", which needs a seed");
@@ -189,12 +186,9 @@ void Call::read_dropout(Dropout& dropout) const {
              "seed must have one element, got ", given.seed->numel());
   const Argument seed("seed", *given.seed, static_cast<int>(given.seed->dim()), query_);
   seed.check_dtype({ScalarType::Long});
-  dropout = {static_cast<const int64_t*>(seed.view().data),
-             static_cast<uint32_t>(std::floor(p * 65536 + 0.5)),
-             p == 1 ? 0 : 1 / (1 - p),
-             given.batch_offset,
-             given.head_offset,
-             given.row_offset,
+  dropout = {seed.elements<int64_t>(), static_cast<uint32_t>(std::floor(p * 65536 + 0.5)),
+             p == 1 ? 0 : 1 / (1 - p), given.batch_offset,
+             given.head_offset,        given.row_offset,
              given.key_offset};
 }
 

@@ -2,31 +2,19 @@
 // a kernel. Nothing here depends on the device.
 #pragma once
 
+#include "arguments.h"
 #include "bindings/sequences.h"
 
 namespace sdpa::bindings {
 
-// ARGUMENTS of docs/ops.md, in the schema's order and with its defaults.
-struct AttentionArguments {
-  Tensor query, key, value;
-  double scale = 1;
-  OptionalTensor mask{};
-  int64_t window_left = -1, window_right = -1;
-  bool bottom_right = false;
-  int64_t diagonal = 0;
-  double softcap = 0;
-  OptionalTensor alibi_slopes{}, sinks{};
-  double dropout_p = 0;
-  OptionalTensor seed{};
-  int64_t batch_offset = 0, head_offset = 0, row_offset = 0, key_offset = 0;
-  OptionalTensor cu_seqlens_q{}, cu_seqlens_k{};
-  int64_t max_rows = 0, max_keys = 0;
-  OptionalTensor key_starts{}, key_ends{}, cache_index{}, block_table{};
-  int64_t num_splits = 0;
-  bool wide_results = false, deterministic = false, for_backward = false;
+// A device's kernels list the options that they compute. A call that gives any other is refused.
+struct Kernels {
+  const char* device;
+  Options options;
 };
+extern const Kernels kCpuKernels, kCudaKernels;
 
-// What attention_backward takes before those.
+// What attention_backward takes before ARGUMENTS.
 struct GradientArguments {
   Tensor grad_out;
   OptionalTensor grad_lse;
@@ -37,7 +25,7 @@ struct GradientArguments {
 class Call {
  public:
   // Checks the arguments and fills in all of `params` but the results.
-  Call(const AttentionArguments& arguments, ForwardParams& params);
+  Call(const Kernels& kernels, const AttentionArguments& arguments, ForwardParams& params);
 
   // These return the op's results, and point `params` at them.
   Tensor allocate_out(ForwardParams& params) const;

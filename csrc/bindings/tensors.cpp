@@ -16,8 +16,10 @@ Dtype kernel_dtype(ScalarType dtype) {
       return Dtype::kBFloat16;
     case ScalarType::Double:
       return Dtype::kFloat64;
-    default:
+    case ScalarType::Float:
       return Dtype::kFloat32;
+    default:
+      fail("no kernel reads ", NameOf{dtype});
   }
 }
 

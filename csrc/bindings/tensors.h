@@ -34,6 +34,12 @@ template <class... Parts>
     if (!(condition)) ::sdpa::bindings::fail(__VA_ARGS__); \
   } while (false)
 
+template <class Number>
+void check_between(const char* name, Number value, Number least, Number most) {
+  SDPA_CHECK(least <= value && value <= most, name, " must be between ", least, " and ", most,
+             ", got ", value);
+}
+
 // A tensor argument of at most four dimensions. Its metadata is read once, since each query
 // through the stable ABI is a call into libtorch.
 struct Argument {
@@ -48,6 +54,12 @@ struct Argument {
 
   void check_dtype(std::initializer_list<ScalarType> allowed) const;
   void check_shape(std::initializer_list<int64_t> expected, const char* meaning) const;
+
+  // Of a tensor whose dtype no kernel computes in, such as a seed.
+  template <class Element>
+  const Element* elements() const {
+    return static_cast<const Element*>(tensor.const_data_ptr());
+  }
 
   // Dimensions map to (batch, head, row, column) from the left; those of size 1 broadcast.
   TensorView view() const;

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa._core.problem import UNBOUNDED, Problem, Result
+from sdpa._core.options import UNBOUNDED
+from sdpa._core.problem import Problem, Result
 from sdpa._core.symbolic import surely
 from sdpa._dispatch.plan import attend
 

@@ -1,1 +1,1 @@
-"""The ways to run a problem. `sdpa._dispatch.plan` holds their order."""
+"""The ways to run a problem. `sdpa._dispatch.ranking` holds their order."""

@@ -6,25 +6,36 @@ import warnings
 import torch
 
 from sdpa import _C
-from sdpa._backends.base import KernelBackend
+from sdpa._backends.kernel import KernelBackend
 from sdpa._backends.pytorch import fuses_on_cpu
+from sdpa._compat.operators import has_float16_tiles
+from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, WINDOW
 from sdpa._core.problem import Problem
-from sdpa._dispatch.forcing import forced_name
-from sdpa._ops.pair import register_op_pair
+from sdpa._ops.pair import OperatorPair
+from sdpa._ops.registration import register_kernel_operators
+
+_OPTIONS = (
+    *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
+    *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
+)
 
 
 class CpuBackend(KernelBackend):
     # The dtypes in which calls that PyTorch fuses stay with it, unless this backend is forced.
     left_to_torch: tuple[torch.dtype, ...] = ()
 
-    def why_not(self, problem: Problem) -> str | None:
+    def __init__(self, name: str, operators: OperatorPair) -> None:
+        super().__init__(name, _OPTIONS, operators)
+
+    def wrong_device(self, problem: Problem) -> str | None:
         query = problem.query
-        if not query.is_cpu:
-            return f"takes CPU tensors, got {query.device.type}"
-        reason = KernelBackend.why_not(self, problem)
-        may_leave = reason is None and query.dtype in self.left_to_torch
-        if may_leave and forced_name() != self.name and fuses_on_cpu(problem):
-            return f"leaves this call to PyTorch's AMX kernel for {query.dtype}"
+        return None if query.is_cpu else f"takes CPU tensors, got {query.device.type}"
+
+    def limit(self, problem: Problem, is_forced: bool) -> str | None:
+        reason, dtype = KernelBackend.limit(self, problem, is_forced), problem.query.dtype
+        may_leave = reason is None and dtype in self.left_to_torch and not is_forced
+        if may_leave and fuses_on_cpu(problem):
+            return f"leaves this call to PyTorch's AMX kernel for {dtype}"
         return reason
 
 
@@ -32,8 +43,7 @@ def dtypes_left_to_torch() -> tuple[torch.dtype, ...]:
     """Those that PyTorch multiplies with AMX, where our kernels have not been measured."""
     if os.environ.get("SDPA_CPU_ISA") or "amx" not in _C.cpu_isas():
         return ()
-    has_float16_tiles = torch.cpu._is_amx_fp16_supported()
-    return (torch.bfloat16, torch.float16) if has_float16_tiles else (torch.bfloat16,)
+    return (torch.bfloat16, torch.float16) if has_float16_tiles() else (torch.bfloat16,)
 
 
 def select_isa() -> None:
@@ -55,8 +65,5 @@ def select_isa() -> None:
 
 
 select_isa()
-register_op_pair(
-    torch.ops.sdpa.attention_forward.default, torch.ops.sdpa.attention_backward.default
-)
-CPU = CpuBackend("cpu", torch.ops.sdpa.attention_forward.default)
+CPU = CpuBackend("cpu", register_kernel_operators("sdpa", "attention"))
 CPU.left_to_torch = dtypes_left_to_torch()

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch._ops import OpOverload
 
-from sdpa._backends import cpu  # noqa: F401  (registers the operators that the kernels join)
+from sdpa._backends.cpu import CPU
 from sdpa._backends.gpu.backend import GpuBackend, why_too_long
-from sdpa._backends.gpu.devices import GpuFacts
 from sdpa._backends.triton import why_no_triton
+from sdpa._core.gpu_facts import GpuFacts
+from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, WINDOW
 from sdpa._core.problem import Problem
-from sdpa._dispatch.forcing import forced_name
+from sdpa._ops.pair import OperatorPair
 
 _OLDEST = 80
 _LONGEST = 2**30 - 1024  # kLongestSequence in csrc/cuda/kernels.h
+_OPTIONS = (
+    *("softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
+    *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
+)
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,8 @@ class CudaBackend(GpuBackend):
     dtypes: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
     equal_head_dims = True
 
-    def __init__(self, name: str, forward: OpOverload, contents: Contents | str) -> None:
-        super().__init__(name, forward)
+    def __init__(self, name: str, operators: OperatorPair, contents: Contents | str) -> None:
+        super().__init__(name, _OPTIONS, operators)
         self.contents = contents
         if isinstance(contents, Contents):
             self.dtypes, self.head_dims = contents.dtypes, contents.head_dims
@@ -67,20 +71,17 @@ class CudaBackend(GpuBackend):
         if not self.contents.runs_on(gpu.capability):
             built = ", ".join([f"sm_{capability}" for capability in self.contents.capabilities])
             return f"was built for {built}, got {gpu.architecture}: see TORCH_CUDA_ARCH_LIST"
-        if problem.mask is not None:
-            return "takes no mask tensor"
-        if self._would_copy_cache(problem) and forced_name() != self.name and not why_no_triton():
-            return "would copy the whole cache to pad its head dim, which Triton reads in place"
         return why_too_long(problem, _LONGEST)
 
-    def _would_copy_cache(self, problem: Problem) -> bool:
+    def why_leave(self, gpu: GpuFacts, problem: Problem) -> str | None:
         tables = (problem.block_table, problem.cache_index, problem.key_ends)
-        dims = [problem.key.shape[3], problem.value.shape[3]]
-        return any(table is not None for table in tables) and self.padded_dims(problem) != dims
+        has_cache = any(table is not None for table in tables)
+        if has_cache and self.pads(problem) and not why_no_triton():
+            return "would copy the whole cache to pad its head dim, which Triton reads in place"
+        return GpuBackend.why_leave(self, gpu, problem)
 
 
+# Its kernels join the CPU's operators.
 CUDA = CudaBackend(
-    "cuda",
-    torch.ops.sdpa.attention_forward.default,
-    load_library(Path(__file__).parents[1] / "_C_cuda.abi3.so"),
+    "cuda", CPU.operators, load_library(Path(__file__).parents[1] / "_C_cuda.abi3.so")
 )

@@ -4,33 +4,19 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 
 from sdpa._backends.base import Backend
+from sdpa._core.autocast import without_autocast
+from sdpa._core.broadcasts import cast
 from sdpa._core.formula import inside_window, repeat_heads
-from sdpa._core.normalise import without_autocast
-from sdpa._core.problem import UNBOUNDED, Problem, Result
-
-_FLASH, _MATH = SDPBackend.FLASH_ATTENTION.value, SDPBackend.MATH.value
+from sdpa._core.options import HINTS, UNBOUNDED, WINDOW
+from sdpa._core.problem import Problem, Result
 
 
 class TorchBackend(Backend):
-    name = "torch"
+    refusal = "cannot express"
 
-    def why_not(self, problem: Problem) -> str | None:
-        placed = problem.batch_offset or problem.head_offset or problem.row_offset
-        fixed_pattern = problem.seed is not None or placed or problem.key_offset
-        for feature, is_used in (
-            ("softcap", problem.softcap),
-            ("alibi_slopes", problem.alibi_slopes is not None),
-            ("sinks", problem.sinks is not None),
-            ("return_lse", problem.return_lse),
-            ("per-sequence lengths", problem.has_sequences()),
-            ("float32 partial results", problem.wide_results),
-            ("a given dropout pattern", problem.dropout_p and fixed_pattern),
-        ):
-            if is_used:
-                return f"cannot express {feature}"
+    def limit(self, problem: Problem, is_forced: bool) -> str | None:
         if problem.is_nested() and _has_window(problem) and not is_causal_flag(problem):
             return "takes nested tensors only with no window, or causal with align='top_left'"
         return None
@@ -42,14 +28,16 @@ class TorchBackend(Backend):
             mask = _hide(mask, inside_window(problem))
         if mask is not None and mask.is_floating_point() and mask.dtype != query.dtype:
             if query.dtype == torch.float64:
-                mask = mask.double()  # Its CPU kernel misreads a float32 mask beside float64.
+                mask = cast(
+                    mask, torch.float64
+                )  # Its CPU kernel misreads a float32 mask beside float64.
             elif not query.is_cpu:  # cuDNN misreads one beside 16 bits, and the others refuse it.
-                query, key, value = query.float(), key.float(), value.float()
+                query, key, value = [cast(each, torch.float32) for each in (query, key, value)]
         heads = query.size(-3) if query.dim() > 2 else 1
         if not problem.is_nested() and key.shape[1] != value.shape[1]:
             key, value = repeat_heads(key, heads), repeat_heads(value, heads)
         grouped = bool(key.dim() > 3 and key.size(1) != heads)
-        with without_autocast(query.device):  # It has cast the inputs, and would round the mask.
+        with without_autocast(query):  # It has cast the inputs, and would round the mask.
             out = torch.nn.functional.scaled_dot_product_attention(
                 query,
                 key,
@@ -61,16 +49,6 @@ class TorchBackend(Backend):
                 enable_gqa=grouped,
             )
         return out.to(problem.query.dtype), None
-
-
-def why_torch_keeps_calls() -> str | None:
-    """Why `sdpa_kernel` rules out routing a call here. We count as its flash backend."""
-    if not torch._C._get_flash_sdp_enabled():
-        return "sdpa_kernel leaves out FLASH_ATTENTION"
-    order = torch._C._get_sdp_priority_order()
-    if order.index(_MATH) < order.index(_FLASH) and torch._C._get_math_sdp_enabled():
-        return "sdpa_kernel puts MATH first"
-    return None
 
 
 def needs_no_conversion(problem: Problem) -> bool:
@@ -118,4 +96,4 @@ def _hide(mask: Tensor | None, visible: Tensor) -> Tensor:
     return mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -math.inf)
 
 
-TORCH = TorchBackend()
+TORCH = TorchBackend("torch", ("mask", "dropout_p", *WINDOW, *HINTS))

@@ -1,15 +1,13 @@
-"""The last resort: the plain formula, on any device."""
+"""The last resort: the formula, on any device."""
 
 from sdpa._backends.base import Backend
 from sdpa._core.dropout import ensure_seed
-from sdpa._core.formula import reference_attention
+from sdpa._core.formula import FORMULA_OPTIONS, reference_attention
 from sdpa._core.problem import Problem, Result
 
 
 class ReferenceBackend(Backend):
-    name = "reference"
-
-    def why_not(self, problem: Problem) -> str | None:
+    def limit(self, problem: Problem, is_forced: bool) -> str | None:
         return "takes no nested tensors" if problem.is_nested() else None
 
     def run(self, problem: Problem) -> Result:
@@ -19,4 +17,4 @@ class ReferenceBackend(Backend):
         return out, lse if problem.return_lse else None
 
 
-REFERENCE = ReferenceBackend()
+REFERENCE = ReferenceBackend("reference", FORMULA_OPTIONS)

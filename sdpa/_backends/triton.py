@@ -5,19 +5,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from sdpa import _C  # noqa: F401  (defines the schemas that these operators copy)
 from sdpa._backends.gpu.backend import GpuBackend, why_too_long
-from sdpa._backends.gpu.devices import GpuFacts
-from sdpa._compat.imports import run_while_tracing
+from sdpa._compat.compiler import run_while_tracing
+from sdpa._core.gpu_facts import GpuFacts
+from sdpa._core.options import (
+    DROPOUT,
+    HINTS,
+    SEQUENCES,
+    WINDOW,
+    backward_schema,
+    forward_schema,
+)
 from sdpa._core.problem import Problem
 from sdpa._ops.checks import check_backward, check_forward
-from sdpa._ops.pair import register_op_pair
+from sdpa._ops.pair import split_backward_inputs
+from sdpa._ops.registration import register_kernel_operators
 
 _OLDEST_TRITON = (3, 6)
 _LARGEST_HEAD_DIM = 256
 _LONGEST = 2**29  # The kernels count rows and keys in int32, and add a window to them.
+_OPTIONS = (
+    *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
+    *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
+)
 
 
 class TritonBackend(GpuBackend):
@@ -60,22 +71,14 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
         return launch.forward(problem, gpu)
 
 
-def _backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    row_max: Tensor,
-    row_sum: Tensor,
-    needs_mask_grad: bool,
-    *arguments: Any,
-) -> tuple[Tensor, ...]:
-    problem, saved = Problem(*arguments), (out, row_max, row_sum)
-    check_backward(grad_out, grad_lse, saved, needs_mask_grad, problem)
+def _backward(*inputs: Any) -> tuple[Tensor, ...]:
+    problem, upstream, needs_mask_grad = split_backward_inputs(inputs)
+    check_backward(problem, upstream, needs_mask_grad)
     gpu = _gpu_for(problem)
     from sdpa._kernels import launch
 
     with torch.cuda.device_of(problem.query):
-        return launch.backward(grad_out, grad_lse, saved, needs_mask_grad, problem, gpu)
+        return launch.backward(*upstream[:2], upstream[2:], needs_mask_grad, problem, gpu)
 
 
 def _gpu_for(problem: Problem) -> GpuFacts:
@@ -85,20 +88,17 @@ def _gpu_for(problem: Problem) -> GpuFacts:
         raise RuntimeError(f"query must be on a GPU for the Triton operators, got {device}")
     if dtype not in TRITON.dtypes:
         raise RuntimeError(f"query must be float16, bfloat16 or float32 for Triton, got {dtype}")
-    reason = TRITON.why_not_on(gpu, problem)
+    reason = TRITON.unlisted_option(problem) or TRITON.why_not_on(gpu, problem)
     if reason is not None:
         raise RuntimeError(f"the Triton backend {reason}")
     return gpu
 
 
-def _define_like(model: OpOverload, kernel: Any) -> OpOverload:
-    name = _library.define(str(model._schema).replace("sdpa::", "triton_", 1))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    return getattr(torch.ops.sdpa, name).default
-
-
 _library = torch.library.Library("sdpa", "FRAGMENT")
-FORWARD = _define_like(torch.ops.sdpa.attention_forward.default, _forward)
-BACKWARD = _define_like(torch.ops.sdpa.attention_backward.default, _backward)
-register_op_pair(FORWARD, BACKWARD)
-TRITON = TritonBackend("triton", FORWARD)
+for _name, _schema, _kernel in (
+    ("triton_attention_forward", forward_schema(), _forward),
+    ("triton_attention_backward", backward_schema(), _backward),
+):
+    _library.define(_name + _schema)
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+TRITON = TritonBackend("triton", _OPTIONS, register_kernel_operators("sdpa", "triton_attention"))

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 
-import sdpa
 from sdpa import _C
+from sdpa._api.drop_in import scaled_dot_product_attention
+from sdpa._api.explanation import explain
 
 _SECONDS_PER_WORKLOAD = 1.0
 _MIN_ROUNDS = 3
@@ -101,10 +102,10 @@ def _measure(name: str, workload: _Workload) -> str:
         is_causal=workload.causal,
         enable_gqa=workload.heads != workload.kv_heads,
     )
-    ours = partial(step, sdpa.scaled_dot_product_attention, inputs)
+    ours = partial(step, scaled_dot_product_attention, inputs)
     theirs = partial(step, pytorch_attention, inputs)
     query, key, value = inputs
-    backend = sdpa.explain(
+    backend = explain(
         query, key, value, mask=mask, causal=workload.causal, dropout_p=workload.dropout_p
     ).backend
     # Without dropout, since the two libraries drop different weights.

@@ -7,14 +7,12 @@ from pathlib import Path
 import numpy
 import torch
 
-import sdpa
 from sdpa import _C
-from sdpa._backends.accelerators import GPU_BACKENDS
 from sdpa._backends.cuda import CUDA
 from sdpa._backends.gpu.devices import Gpus
-from sdpa._backends.triton import why_no_triton
+from sdpa._backends.triton import TRITON, why_no_triton
 from sdpa._core.problem import Problem
-from sdpa._dispatch.plan import PREFERENCE
+from sdpa._dispatch.ranking import PREFERENCE
 
 
 def _version() -> str:
@@ -41,14 +39,14 @@ def _gpu(index: int) -> str:
     problem = Problem(query, query, query, 1.0, return_lse=True)
     gpu = Gpus().facts(device)
     assert gpu is not None
-    verdicts = [f"{b.name} {b.why_not(problem) or 'passes its self-check'}" for b in GPU_BACKENDS]
+    verdicts = [f"{b.name} {b.why_not(problem) or 'passes its self-check'}" for b in (CUDA, TRITON)]
     return "; ".join([f"{gpu.name} ({gpu.architecture})", *verdicts])
 
 
 def main() -> None:
     gpus = [_gpu(index) for index in range(torch.cuda.device_count())]
     facts = {
-        "sdpa": f"{_version()} ({Path(sdpa.__file__).parent})",
+        "sdpa": f"{_version()} ({Path(__file__).parents[1]})",
         "torch": torch.__version__,
         "numpy": numpy.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",

@@ -8,11 +8,14 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from sdpa._core.problem import UNBOUNDED, Problem
+from sdpa._core.options import OPTIONS, SEQUENCE_TABLES, UNBOUNDED
+from sdpa._core.problem import Problem
 from sdpa._core.symbolic import surely
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt, Real)
+_BOUNDED_FLOATS = [(o.name, *o.bounds) for o in OPTIONS if o.type == "float" and o.bounds]
+_TABLES = [(o.name, len(o.axes), o.axes[0] == "offsets") for o in SEQUENCE_TABLES]
 
 Shape = tuple[int, ...]
 
@@ -86,15 +89,18 @@ def check_inputs(problem: Problem) -> Shape | None:
 
 def check_options(problem: Problem, lead: Shape | None) -> None:
     """Checks all but query, key and value. `lead` is what `check_inputs` returned."""
-    scale, softcap, dropout_p = problem.scale, problem.softcap, problem.dropout_p
+    scale = problem.scale
     if scale is not None and not isinstance(scale, _NUMBERS):
         raise RuntimeError(f"scale must be a number or None, got {type(scale).__name__}")
     if type(scale) is int and abs(scale) > sys.float_info.max:
         raise RuntimeError(f"scale must fit a float, got an integer of {scale.bit_length()} bits")
-    if not (isinstance(softcap, _NUMBERS) and 0 <= softcap < math.inf):
-        raise RuntimeError(f"softcap must be a finite number of at least 0, got {softcap!r}")
-    if not (isinstance(dropout_p, _NUMBERS) and 0 <= dropout_p <= 1):
-        raise RuntimeError(f"dropout_p must be a number from 0 to 1, got {dropout_p!r}")
+    for name, least, most in _BOUNDED_FLOATS:
+        number = getattr(problem, name)
+        is_number = isinstance(number, _NUMBERS)
+        if not (is_number and least <= number <= most and number < math.inf):
+            rule = f"number from {least} to {most}"
+            rule = rule if most < math.inf else f"finite number of at least {least}"
+            raise RuntimeError(f"{name} must be a {rule}, got {number!r}")
     if problem.window_left < UNBOUNDED or problem.window_right < UNBOUNDED:
         sides = (problem.window_left, problem.window_right)
         raise RuntimeError(f"window sides must be at least 0, or -1 for unbounded, got {sides}")
@@ -154,14 +160,8 @@ def _check_sequences(problem: Problem) -> None:
             got = tuple(problem.cu_seqlens_q.shape)
             raise RuntimeError(f"cu_seqlens_q must have shape (sequences + 1,), got {got}")
     sequences = count_sequences(problem)
-    for name, tensor, dims, length in (
-        ("cu_seqlens_q", problem.cu_seqlens_q, 1, sequences + 1),
-        ("cu_seqlens_k", problem.cu_seqlens_k, 1, sequences + 1),
-        ("key_starts", problem.key_starts, 1, sequences),
-        ("key_ends", problem.key_ends, 1, sequences),
-        ("cache_index", problem.cache_index, 1, sequences),
-        ("block_table", problem.block_table, 2, sequences),
-    ):
+    for name, dims, holds_offsets in _TABLES:
+        tensor, length = getattr(problem, name), sequences + 1 if holds_offsets else sequences
         if tensor is None:
             continue
         _check_device(name, tensor, problem.query)

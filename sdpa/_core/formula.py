@@ -5,16 +5,23 @@ import math
 import torch
 from torch import Tensor
 
+from sdpa._core.autocast import without_autocast
 from sdpa._core.dropout import kept_weights
 from sdpa._core.layout import in_order_of
-from sdpa._core.normalise import without_autocast
-from sdpa._core.problem import UNBOUNDED, Problem, accumulation_dtype
+from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, UNBOUNDED, WINDOW
+from sdpa._core.problem import Problem, accumulation_dtype
 from sdpa._core.sequences import split_sequences
+
+# What the code below computes, or may safely ignore.
+FORMULA_OPTIONS = (
+    *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
+    *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
+)
 
 
 def reference_attention(problem: Problem) -> tuple[Tensor, Tensor]:
     """`(out, lse)` of a normalised problem, which has its seed if it needs one."""
-    with without_autocast(problem.query.device):
+    with without_autocast(problem.query):
         if problem.has_sequences():
             parts = [_dense_attention(part) for part in split_sequences(problem)]
             dim = 0 if problem.cu_seqlens_q is None else 2

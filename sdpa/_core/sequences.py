@@ -1,26 +1,21 @@
 """Cuts a problem with sequence tensors into dense ones. This reads the tensors on the host."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdpa._core.checks import count_sequences
+from sdpa._core.options import SEQUENCE_TABLES
 from sdpa._core.problem import Problem
 
 
 def split_sequences(problem: Problem) -> list[Problem]:
     """Dense problems whose queries, joined along rows if packed or else batch, are the query."""
     query = problem.query
-    dense = replace(
-        problem,
-        cu_seqlens_q=None,
-        cu_seqlens_k=None,
-        key_starts=None,
-        key_ends=None,
-        cache_index=None,
-        block_table=None,
-    )
+    no_tables: dict[str, Any] = {table.name: None for table in SEQUENCE_TABLES}
+    dense = replace(problem, **no_tables)
 
     def sequence(index: int, rows: Tensor) -> Problem:
         entries, slots = _key_places(problem, index)

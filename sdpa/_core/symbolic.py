@@ -10,3 +10,12 @@ def surely(condition: bool) -> bool:
 
         return guard_or_false(condition)
     return condition
+
+
+def always(condition: bool) -> bool:
+    """Whether `condition` holds at every size that the trace allows. It never adds a guard."""
+    if torch.compiler.is_dynamo_compiling() or isinstance(condition, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        return statically_known_true(condition)
+    return condition

@@ -1,35 +1,37 @@
 """Tells when the operators' first-order, reverse-mode autograd is not enough."""
 
+from collections.abc import Iterable
+
 import torch
-from torch._C._functorch import TransformType
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch import Tensor
 from torch.autograd import forward_ad
 
+from sdpa._compat.modes import (
+    is_only_vmapped,
+    is_transformed,
+    may_be_transformed,
+    may_have_tangents,
+)
 from sdpa._core.problem import Problem
 
 
 def needs_formula(problem: Problem) -> bool:
     """Whether the call is under forward-mode AD, or a `torch.func` transform other than vmap."""
-    if torch._C._are_functorch_transforms_active():
+    if may_be_transformed() and is_transformed(problem.arguments()):
         # Under vmap a tangent cannot be seen, so any open dual level counts.
-        return in_dual_level() or not _only_vmap()
-    return in_dual_level() and has_tangent(problem.arguments())
+        return may_have_tangents() or not is_only_vmapped()
+    return may_have_tangents() and has_tangent(problem.arguments())
 
 
-def in_dual_level() -> bool:
-    return forward_ad._current_level >= 0
-
-
-def has_tangent(values: tuple[object, ...]) -> bool:
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+def has_tangent(values: Iterable[object]) -> bool:
+    tensors = [value for value in values if isinstance(value, Tensor)]
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
-def _only_vmap() -> bool:
-    if not torch._C._are_functorch_transforms_active():
-        return True
-    transform = retrieve_current_functorch_interpreter()
-    if transform.key() != TransformType.Vmap:
+def may_differentiate(tensor: Tensor) -> bool:
+    """Whether a derivative may pass through `tensor`, in either mode."""
+    if not tensor.is_floating_point():
         return False
-    with transform.lower():
-        return _only_vmap()
+    if (tensor.requires_grad and torch.is_grad_enabled()) or is_transformed([tensor]):
+        return True
+    return may_have_tangents() and has_tangent([tensor])

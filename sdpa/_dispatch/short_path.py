@@ -5,29 +5,28 @@ refuses a call: whatever it cannot run, or anything is watching, goes the ordina
 """
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._autograd import _profiler_enabled
-from torch.autograd import forward_ad
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
 from torch.compiler import is_compiling
+from torch.jit import is_tracing
+from torch.overrides import has_torch_function_unary
 
 from sdpa._backends.cpu import CPU
+from sdpa._compat.modes import (
+    has_dispatch_mode,
+    is_profiling,
+    may_be_transformed,
+    may_have_tangents,
+)
+from sdpa._compat.operators import direct_call
 from sdpa._dispatch import tally
 from sdpa._dispatch.forcing import forced_name
 
-_PLAIN_FORWARD = torch.ops.sdpa._plain_forward.default
 _library = torch.library.Library("sdpa", "FRAGMENT")
-_library.impl(_PLAIN_FORWARD, torch.library.fallthrough_kernel, "Autograd")
-_call = _PLAIN_FORWARD._op
+_library.impl("_short_forward", torch.library.fallthrough_kernel, "Autograd")
+_call = direct_call("_short_forward")
 
 
-def attend_if_plain(
+def try_short_path(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -38,7 +37,7 @@ def attend_if_plain(
     grouped: bool,
     bottom_right: bool,
 ) -> Tensor | None:
-    """The output, or None if the call is not plain. The arguments are unchecked."""
+    """The output, or None if the call must go the ordinary way. The arguments are unchecked."""
     if (
         is_compiling()
         or not (type(query) is type(key) is type(value) is Tensor and query.is_cpu)
@@ -54,13 +53,13 @@ def attend_if_plain(
             )
             and is_grad_enabled()
         )
-        or _is_any_autocast_enabled()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _len_torch_dispatch_stack()
-        or _is_torch_function_mode_enabled()
-        or _is_tracing()
-        or _profiler_enabled()
+        or is_autocast_enabled("cpu")
+        or may_be_transformed()
+        or may_have_tangents()
+        or has_dispatch_mode()
+        or has_torch_function_unary(query)
+        or is_tracing()
+        or is_profiling()
         or tally.current is not None
         or forced_name() not in (None, "cpu")
         or (CPU.left_to_torch and query.dtype in CPU.left_to_torch)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
-from sdpa._compat.imports import run_while_tracing
-from sdpa._core.problem import UNBOUNDED, Problem
+from sdpa._compat.compiler import is_fake, run_while_tracing
+from sdpa._core.options import UNBOUNDED
+from sdpa._core.problem import Problem
 
 # Nothing is counted while this is None.
 current: "Tally | None" = None

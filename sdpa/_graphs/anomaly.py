@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
+from sdpa._compat.graphs import (
+    TorchDispatchMode,
+    has_storage,
+    keystr,
+    tree_leaves,
+    tree_leaves_with_path,
+)
 from sdpa._graphs.memory import storage_id
 
 _MACHINERY = (str(Path(torch.__file__).parent / "_"), str(Path(__file__).parent))
@@ -28,7 +33,7 @@ class Origins(TorchDispatchMode):
             frames = [f for f in traceback.extract_stack() if not f.filename.startswith(_MACHINERY)]
             origin = f"was made by {op} at:\n{''.join(traceback.format_list(frames))}"
             for leaf in tree_leaves(result):
-                if isinstance(leaf, Tensor) and torch._C._has_storage(leaf):
+                if isinstance(leaf, Tensor) and has_storage(leaf):
                     self._by_storage[storage_id(leaf)] = origin
         return result
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from sdpa._compat.graphs import tree_flatten, tree_unflatten
 from sdpa._graphs.memory import is_plain, storage_id
 
 # Values that cannot change after a graph has baked them in.

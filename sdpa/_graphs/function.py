@@ -13,7 +13,8 @@ from typing import Generic, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from sdpa._core.transforms import in_dual_level
+from sdpa._compat.graphs import GRAPHS
+from sdpa._compat.modes import has_dispatch_mode, may_be_transformed, may_have_tangents
 from sdpa._dispatch.forcing import forced_name
 from sdpa._graphs import recording
 from sdpa._graphs.arguments import Arguments, Parameters
@@ -75,7 +76,7 @@ class Graphed(Generic[P, R]):
         self._counts: Counter[str] = Counter()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling() or recording.thread.is_inside:
+        if torch.compiler.is_compiling() or recording.thread.is_inside or GRAPHS.why_not:
             return self._fn(*args, **kwargs)
         arguments = Arguments(self._parameters, args, kwargs)
         device = None if self._needs_eager() else arguments.graph_device()
@@ -120,9 +121,9 @@ class Graphed(Generic[P, R]):
 
     def _needs_eager(self) -> bool:
         """Whether something has to see each operation, which a replay would hide."""
-        if torch._C._are_functorch_transforms_active() or in_dual_level():
+        if may_be_transformed() or may_have_tangents():
             return True
-        if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+        if has_dispatch_mode() or torch.jit.is_tracing():
             return True
         if self._module is None or not torch.is_grad_enabled():
             return False

@@ -5,6 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from sdpa._compat.graphs import (
+    id_of_storage,
+    storage_at,
+)
+from sdpa._core.broadcasts import unexpanded
+
 
 class Layout(NamedTuple):
     """Where a tensor lies in its storage."""
@@ -33,14 +39,14 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return id_of_storage(tensor.untyped_storage())
 
 
 def borrow(address: int, size: int, device: torch.device, owner: object) -> UntypedStorage:
     """A storage over memory that belongs to `owner`, which it keeps alive."""
-    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
-    storage._owner = owner  # type: ignore[attr-defined]
-    return storage  # type: ignore[return-value]
+    storage = storage_at(address, device, size)
+    storage.owner = owner
+    return storage
 
 
 def copies_of(tensors: list[Tensor]) -> list[Tensor]:
@@ -53,7 +59,7 @@ def copies_of(tensors: list[Tensor]) -> list[Tensor]:
 
 def copy_into(targets: list[Tensor], sources: list[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
-        _unexpanded(target).copy_(_unexpanded(source))
+        unexpanded(target).copy_(unexpanded(source))
 
 
 def same_bits(one: Tensor, other: Tensor) -> bool:
@@ -62,10 +68,3 @@ def same_bits(one: Tensor, other: Tensor) -> bool:
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)
-
-
-def _unexpanded(tensor: Tensor) -> Tensor:
-    strides = tensor.stride()
-    if 0 not in strides:
-        return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in strides)]

@@ -6,10 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._C import _storage_Use_Count
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from sdpa._compat.graphs import (
+    id_of_storage,
+    storage_use_count,
+    tensor_use_count,
+    tree_flatten,
+    tree_unflatten,
+)
 from sdpa._graphs.capture import Pool
 from sdpa._graphs.memory import Layout, borrow, storage_id
 
@@ -76,9 +81,9 @@ class Outputs:
         """From Python and from C++, to each cached tensor and to each storage."""
         counts = []
         for tensor in self._cached.values():
-            counts += [sys.getrefcount(tensor), tensor._use_count()]  # type: ignore[attr-defined]
+            counts += [sys.getrefcount(tensor), tensor_use_count(tensor)]
         for storage in self._storages.values():
-            counts += [sys.getrefcount(storage), _storage_Use_Count(storage._cdata)]
+            counts += [sys.getrefcount(storage), storage_use_count(id_of_storage(storage))]
         return counts
 
     def _are_untouched(self) -> bool:
@@ -87,7 +92,9 @@ class Outputs:
             block, layout = self._made[index]
             if tensor.requires_grad or tensor.grad is not None or tensor.__dict__:
                 return False
-            if Layout.of(tensor) != layout or storage_id(tensor) != self._storages[block]._cdata:
+            if Layout.of(tensor) != layout or storage_id(tensor) != id_of_storage(
+                self._storages[block]
+            ):
                 return False
         return True
 

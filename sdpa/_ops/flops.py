@@ -9,19 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from sdpa._compat.imports import when_imported
+from sdpa._compat.import_hooks import when_imported
+from sdpa._compat.operators import Operator
 from sdpa._core.checks import count_sequences
+from sdpa._core.options import BACKWARD_ONLY
 from sdpa._core.problem import Problem
-
-_BACKWARD_ONLY_ARGUMENTS = 6
 
 # From an operator's arguments.
 Formula = Callable[..., int]
 
 
-def register_flop_formulas(formulas: Mapping[OpOverload, Formula]) -> None:
+def register_flop_formulas(formulas: Mapping[Operator, Formula]) -> None:
     """Takes many at once, since each call leaves a finder for every later import to pass."""
 
     def register(counter: ModuleType) -> None:
@@ -40,7 +39,7 @@ def forward_flops(*arguments: Any) -> int:
 
 def backward_flops(*arguments: Any) -> int:
     """The scores again and the query's and key's gradients; the weights' and the value's."""
-    problem = Problem(*arguments[_BACKWARD_ONLY_ARGUMENTS:])
+    problem = Problem(*arguments[len(BACKWARD_ONLY) :])
     return 2 * _count_scores(problem) * (3 * problem.key.shape[3] + 2 * problem.value.shape[3])
 
 

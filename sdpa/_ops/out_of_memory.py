@@ -5,16 +5,18 @@ from typing import Any, TypeVar
 
 import torch
 
+from sdpa._core.problem import Problem
+
 T = TypeVar("T")
 
 
-def call_operator(operator: Callable[..., T], *arguments: Any) -> T:
-    """Gives running out of GPU memory back the type that callers catch."""
+def with_memory_errors(problem: Problem, operator: Callable[..., T], *arguments: Any) -> T:
+    """Calls `operator`, and gives a lack of GPU memory back the type that callers catch."""
     try:
         return operator(*arguments)
     except RuntimeError as error:
         if str(error).startswith("sdpa: CUDA out of memory."):
-            _raise_earlier_fault(arguments[0])
+            _raise_earlier_fault(problem.query)
             raise torch.OutOfMemoryError(str(error)) from None
         raise
 

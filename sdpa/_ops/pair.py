@@ -1,87 +1,67 @@
-"""Makes a pair of operators with the schemas of docs/ops.md at home in PyTorch, and calls them."""
+"""A forward and a backward operator with the schemas of docs/ops.md, and how they are called."""
 
-from functools import partial
-from typing import Any
+from itertools import repeat
+from operator import is_, itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from sdpa._core.layout import empty_in_order_of
-from sdpa._core.problem import Problem, accumulation_dtype
-from sdpa._ops.autograd import autograd_kernel
-from sdpa._ops.flops import backward_flops, forward_flops, register_flop_formulas
-from sdpa._ops.out_of_memory import call_operator
-from sdpa._ops.vmap import map_by_loop, map_forward
+from sdpa._compat.autograd import call_below_autograd
+from sdpa._compat.modes import may_be_transformed
+from sdpa._compat.operators import Operator
+from sdpa._core.options import ARGUMENTS, NAMES
+from sdpa._core.problem import Problem
+from sdpa._core.softmax import Softmax, Upstream
+from sdpa._ops.out_of_memory import with_memory_errors
 
-# Registrations last as long as their library object.
-_libraries: list[torch.library.Library] = []
-BACKWARD_OF: dict[OpOverload, OpOverload] = {}
-
-
-def register_op_pair(forward: OpOverload, backward: OpOverload) -> None:
-    """Gives two operators, which have kernels, their fakes, autograd, vmap and flop rules."""
-    library = torch.library.Library(forward.namespace, "FRAGMENT")
-    _libraries.append(library)
-    torch.library.register_fake(forward, fake_forward, lib=library)
-    torch.library.register_fake(backward, fake_backward, lib=library)
-    torch.library.register_vmap(forward, partial(map_forward, forward), lib=library)
-    torch.library.register_vmap(backward, partial(map_by_loop, backward), lib=library)
-    library.impl(forward, autograd_kernel(forward, backward), "Autograd")
-    register_flop_formulas({forward: forward_flops, backward: backward_flops})
-    BACKWARD_OF[forward] = backward
+_COMMON = NAMES.index("bottom_right") + 1
+_RARE_DEFAULTS = tuple(each.default for each in ARGUMENTS[_COMMON:])
+_rare_tensors = itemgetter(
+    *[at for at, each in enumerate(ARGUMENTS) if at >= _COMMON and each.is_tensor]
+)
 
 
-def call_forward(forward: OpOverload, problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-    """`(out, row_max, row_sum)` of a normalised problem."""
-    if torch.compiler.is_compiling():
-        return forward(*problem.arguments())
-    # A batched tensor hides that it requires grad.
-    if problem.needs_grad() or torch._C._are_functorch_transforms_active():
-        return call_operator(forward, *_short_arguments(problem))
-    with torch._C._AutoDispatchBelowAutograd():  # Skips a round trip through Python.
-        return call_operator(forward, *_short_arguments(problem))
+class OperatorPair(NamedTuple):
+    forward: Operator
+    backward: Operator
+
+    @staticmethod
+    def named(namespace: str, name: str) -> "OperatorPair":
+        """The operators `<name>_forward` and `<name>_backward`."""
+        ops = getattr(torch.ops, namespace)
+        forward, backward = (getattr(ops, f"{name}_{way}") for way in ("forward", "backward"))
+        return OperatorPair(forward.default, backward.default)
+
+    def call_forward(self, problem: Problem) -> Softmax:
+        """Differentiable."""
+        if torch.compiler.is_compiling():
+            return Softmax(*self.forward(*problem.arguments()))
+        arguments = _shortened(problem.arguments())
+        # A batched tensor hides that it requires grad.
+        if problem.needs_grad() or may_be_transformed():
+            return Softmax(*with_memory_errors(problem, self.forward, *arguments))
+        # This skips a round trip through Python.
+        return Softmax(*with_memory_errors(problem, call_below_autograd, self.forward, *arguments))
+
+    def call_backward(
+        self, problem: Problem, upstream: Upstream, needs_mask_grad: bool, *prefix: Any
+    ) -> tuple[Tensor, ...]:
+        inputs = *prefix, *upstream, needs_mask_grad, *problem.arguments()
+        return with_memory_errors(problem, self.backward, *inputs)
 
 
-def _short_arguments(p: Problem) -> tuple[Any, ...]:
-    """Leaves out the rarer arguments when none matters: each costs time to convert."""
-    if (
-        p.diagonal
-        or p.softcap
-        or p.dropout_p
-        or p.num_splits
-        or p.wide_results
-        or p.deterministic
-        or p.for_backward
-        or p.alibi_slopes is not None
-        or p.sinks is not None
-        or p.has_sequences()
-    ):
-        return p.arguments()
-    return p.query, p.key, p.value, p.scale, p.mask, p.window_left, p.window_right, p.bottom_right
+def split_backward_inputs(inputs: tuple[Any, ...]) -> tuple[Problem, Upstream, bool]:
+    """What `call_backward` was given."""
+    grad_out, grad_lse, out, row_max, row_sum, needs_mask_grad, *arguments = inputs
+    return Problem(*arguments), Upstream(grad_out, grad_lse, out, row_max, row_sum), needs_mask_grad
 
 
-def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    problem = Problem(*arguments)
-    query, rows = problem.query, problem.query.shape[:3]
-    out = empty_in_order_of(query, (*rows, problem.value.shape[3]), problem.result_dtype())
-    row_max = query.new_empty(rows, dtype=accumulation_dtype(query.dtype))
-    return out, row_max, torch.empty_like(row_max)
-
-
-def fake_backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    row_max: Tensor,
-    row_sum: Tensor,
-    needs_mask_grad: bool,
-    *arguments: Any,
-) -> tuple[Tensor, ...]:
-    problem = Problem(*arguments)
-    inputs = (problem.query, problem.key, problem.value)
-    extras = (problem.mask if needs_mask_grad else None, problem.sinks)
+def _shortened(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Leaves out the rarer arguments if all have their defaults: each costs time to convert."""
+    has_no_tensor = all(map(is_, _rare_tensors(arguments), repeat(None)))  # `==` on one is slow.
     return (
-        *[empty_in_order_of(tensor, tensor.shape, problem.result_dtype()) for tensor in inputs],
-        *[row_max.new_empty((0,) if tensor is None else tensor.shape) for tensor in extras],
+        arguments[:_COMMON]
+        if has_no_tensor and arguments[_COMMON:] == _RARE_DEFAULTS
+        else arguments
     )

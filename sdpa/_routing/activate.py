@@ -1,33 +1,20 @@
-"""Routes PyTorch's own attention to this library."""
+"""The switch that routes PyTorch's own attention to this library."""
 
 import threading
 import warnings
+from functools import cache
 
 import torch
-from torch import Tensor
 from torch.nn import attention as torch_attention
 
-from sdpa._api.dense import as_torch_returns, torch_problem
-from sdpa._backends.pytorch import TORCH, why_torch_keeps_calls
-from sdpa._compat.imports import never_compiled
-from sdpa._core.normalise import normalise
-from sdpa._dispatch import tally
-from sdpa._dispatch.plan import choose, kind_of_call, run_on
-from sdpa._dispatch.short_path import attend_if_plain
-from sdpa._routing import multi_head as _multi_head_route
-from sdpa._routing import varlen as _varlen_route
-from sdpa._routing.compile_key import key_compiled_code_on_routing, routing
+from sdpa._compat.compiler import key_compiled_code_on
+from sdpa._routing import function, multi_head, state, varlen
+from sdpa._routing.state import routing
 
-_TORCH_SDPA = torch.ops.aten.scaled_dot_product_attention.default
-# PyTorch's operator decomposes above autograd. On these keys we see its own arguments instead,
-# with a boolean mask still boolean.
-_DISPATCH_KEYS = ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA")
-_DECOMPOSITION = torch._C.DispatchKey.CompositeImplicitAutograd
 # Our name for `torch.nn.attention.activate_flash_attention_impl`.
 _IMPL_NAME = "sdpa"
 
 _lock = threading.RLock()
-_overrides: torch.library.Library | None = None
 
 
 class Activation:
@@ -64,96 +51,48 @@ class _ImplHandle:
 
     def remove(self) -> None:
         if not self._was_active:
-            _remove_overrides()
+            _switch(False)
 
 
 def activate() -> Activation:
     """Sends `torch.nn.functional.scaled_dot_product_attention` here, in every thread."""
-    global _overrides
     with _lock:
-        was_active = _overrides is not None
-        if not was_active:
-            key_compiled_code_on_routing()
-            library = torch.library.Library("aten", "IMPL")
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                for dispatch_key in _DISPATCH_KEYS:
-                    library.impl(_TORCH_SDPA, _routed_sdpa, dispatch_key)
-                _varlen_route.register(library)
-                _multi_head_route.register(library)
-            _overrides = library
-            _tell_tracers(is_active=True)
-    return Activation(was_active)
+        _install_kernels()
+        return Activation(_switch(True))
 
 
 def deactivate() -> None:
     """Undoes `activate()`. Does nothing if it is not in force."""
-    _remove_overrides()
+    _switch(False)
     restore = getattr(torch_attention, "restore_flash_attention_impl", None)  # Not in torch 2.10.
-    if restore is not None and torch_attention.current_flash_attention_impl() == _IMPL_NAME:
-        restore()
-
-
-def _remove_overrides() -> None:
-    global _overrides
     with _lock:
-        if _overrides is not None:
-            _overrides._destroy()
-            _overrides = None
-            _tell_tracers(is_active=False)
+        if restore is not None and torch_attention.current_flash_attention_impl() == _IMPL_NAME:
+            restore()
 
 
-def _tell_tracers(is_active: bool) -> None:
-    routing.is_active = is_active
-    # In inference mode, a dispatch mode such as `FlopCounterMode` decomposes before those keys.
-    if is_active:
-        _TORCH_SDPA.py_kernels.setdefault(_DECOMPOSITION, _routed_sdpa)
-    elif _TORCH_SDPA.py_kernels.get(_DECOMPOSITION) is _routed_sdpa:
-        del _TORCH_SDPA.py_kernels[_DECOMPOSITION]
-    _TORCH_SDPA._dispatch_cache.clear()  # Tracers dispatch in Python, and remember the kernel.
+def _switch(is_active: bool) -> bool:
+    """Returns what held before."""
+    with _lock:
+        was_active = routing.is_active
+        if was_active != is_active:
+            routing.switch(is_active)
+        return was_active
 
 
-def _why_context_parallel(query: Tensor, key: Tensor) -> str | None:
-    """PyTorch's `context_parallel` passes reordered shards, which only its own kernels undo."""
-    for tensor in (query, key):
-        if type(tensor) is not Tensor:
-            for placement in getattr(tensor, "placements", ()):
-                if placement.is_shard(tensor.dim() - 2):
-                    return "PyTorch keeps DTensors that are sharded by length"
-    return None
+@cache
+def _install_kernels() -> torch.library.Library:
+    """They stay for good, and ask `routing` on each call.
 
-
-@never_compiled
-def _routed_sdpa(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    arguments = query, key, value, attn_mask, dropout_p, is_causal
-    reason = why_torch_keeps_calls() or _why_context_parallel(query, key)
-    if reason is None:
-        out = attend_if_plain(*arguments, scale, enable_gqa, False)
-        if out is not None:
-            return out
-        problem = torch_problem(*arguments, scale, enable_gqa)
-        lead = normalise(problem)
-        chosen = choose(problem)
-        if chosen is not TORCH:  # Its `run` would come back here.
-            return as_torch_returns(run_on(chosen, problem, lead)[0])
-
-    def kind() -> tally.Kind:
-        if reason is None:
-            return kind_of_call(TORCH, problem)
-        return tally.Kind(TORCH.name, "scaled_dot_product_attention", reason)
-
-    with tally.counting(kind, query, key):
-        return _TORCH_SDPA._op_dk(_DECOMPOSITION, *arguments, scale=scale, enable_gqa=enable_gqa)
+    The dispatcher reads its tables without a lock, so removing a kernel would free it under any
+    thread that is about to run it.
+    """
+    key_compiled_code_on(state.__name__, "routing")
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for route in (function, multi_head, varlen):
+            route.register(library)
+    return library
 
 
 torch_attention.register_flash_attention_impl(_IMPL_NAME, register_fn=_ImplHandle)

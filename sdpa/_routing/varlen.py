@@ -1,28 +1,30 @@
 """CPU kernels for the aten operators behind `torch.nn.attention.varlen`, which torch lacks."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
 
 from sdpa._api.flash_layout import check_indices, run, set_scoring, varlen_problem
-from sdpa._backends.base import Backend, KernelBackend
-from sdpa._core.normalise import normalise, without_autocast
-from sdpa._core.problem import UNBOUNDED, Problem
-from sdpa._dispatch.plan import choose
-from sdpa._ops.pair import BACKWARD_OF
-
-_AUTOGRAD_KEYS = DispatchKeySet(DispatchKey.AutogradFunctionality).add(DispatchKey.ADInplaceOrView)
+from sdpa._compat.operators import VARLEN_BACKWARD, VARLEN_FORWARD, VARLEN_FORWARD_INTO
+from sdpa._core.autocast import without_autocast
+from sdpa._core.options import UNBOUNDED
+from sdpa._core.problem import Problem
+from sdpa._core.softmax import Upstream
+from sdpa._dispatch.plan import plan
+from sdpa._routing.state import routing
 
 
 def register(library: torch.library.Library) -> None:
-    """Adds the kernels to an aten IMPL library; destroying it removes them."""
-    library.impl("_flash_attention_forward", _forward, "CPU")
-    library.impl("_flash_attention_backward", _backward, "CPU")
-    if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):
-        library.impl("_flash_attention_forward_no_dropout_inplace", _forward_into, "CPU")
+    kernels = {
+        VARLEN_FORWARD: _forward,
+        VARLEN_FORWARD_INTO: _forward_into,
+        VARLEN_BACKWARD: _backward,
+    }
+    for operator, kernel in kernels.items():
+        if operator is not None:
+            library.impl(operator, kernel, "CPU")
 
 
 def _problem(
@@ -76,7 +78,12 @@ def _problem(
 
 def _attend(problem: Problem) -> tuple[Tensor, Tensor]:
     """Results in the dtypes that torch's shape functions promise: the query's, and float32."""
-    with torch.no_grad(), without_autocast(problem.query.device):
+    if not routing.takes_call():
+        raise NotImplementedError(
+            "aten::_flash_attention_forward, which varlen_attn calls, runs on the CPU only while"
+            " sdpa.activate() is in force"
+        )
+    with torch.no_grad(), without_autocast(problem.query):
         out, lse = run(problem)
     assert lse is not None
     return out, lse.float()
@@ -124,33 +131,16 @@ def _backward(
 ) -> tuple[Tensor, ...]:
     inputs = query, key, value
     problem = _problem(*inputs, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, **options)
-    with without_autocast(query.device):
-        grads = _gradients(
-            problem, grad_out[None].transpose(1, 2), out[None].transpose(1, 2), logsumexp
-        )
+    with without_autocast(query):
+        # In backward, what is forced is what was forced in forward.
+        backend = plan(problem, may_split=False).backend
+        if query.dtype == torch.float32:
+            lse = logsumexp[None]
+            saved = out[None].transpose(1, 2), lse, (lse != -torch.inf).float()
+        else:  # torch saved a 16-bit output or a float32 LSE: too coarse for these gradients.
+            saved = backend.forward(replace(problem, wide_results=True))
+        grads = backend.backward(problem, Upstream(grad_out[None].transpose(1, 2), None, *saved))
     return tuple(
-        _laid_out_like(tensor, grad[0].transpose(0, 1))
-        for tensor, grad in zip(inputs, grads[:3], strict=True)
+        _laid_out_like(tensor, grad[0].transpose(0, 1).to(tensor.dtype))
+        for tensor, grad in zip(inputs, grads, strict=True)
     )
-
-
-def _gradients(problem: Problem, grad_out: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
-    normalise(problem)
-    chosen = choose(problem)  # In backward, what is forced is what was forced in forward.
-    is_unpadded_kernel = isinstance(chosen, KernelBackend) and chosen.head_dims is None
-    # torch saved the LSE in float32, too coarse for float64 gradients.
-    if not is_unpadded_kernel or out.dtype == torch.float64:
-        return _recomputed_gradients(chosen, problem, grad_out)
-    row_max, row_sum = lse[None], (lse[None] != -torch.inf).float()
-    backward = BACKWARD_OF[cast(KernelBackend, chosen).forward]
-    return backward(grad_out, None, out, row_max, row_sum, False, *problem.arguments())
-
-
-def _recomputed_gradients(chosen: Backend, problem: Problem, grad_out: Tensor) -> Sequence[Tensor]:
-    """Runs forward again under autograd, which is switched off this far down the dispatcher."""
-    excluded = torch._C._dispatch_tls_local_exclude_set() - _AUTOGRAD_KEYS
-    included = torch._C._dispatch_tls_local_include_set()
-    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
-        inputs = [x.detach().requires_grad_() for x in (problem.query, problem.key, problem.value)]
-        problem.query, problem.key, problem.value = inputs
-        return torch.autograd.grad(chosen.run(problem)[0], inputs, grad_out, materialize_grads=True)

@@ -11,7 +11,6 @@ from sdpa.distributed._communication.hooks import (
     register_collective_start_hook,
     register_process_group_hook,
 )
-from sdpa.distributed._dtensor import placed  # noqa: F401  (an exported program may need its operators)
 from sdpa.distributed._flops import count_distributed_flops as _count_distributed_flops
 from sdpa.distributed._sequence.attention import (
     all_gather_attention,

@@ -4,20 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from sdpa._compat.distributed import group_named
 from sdpa._ops.flops import Formula, backward_flops, forward_flops, register_flop_formulas
+from sdpa.distributed._communication.library import after
+from sdpa.distributed._dtensor import placed
+from sdpa.distributed._sequence import forms
 
 
 def _over_all_ranks_keys(formula: Formula) -> Formula:
     def flops(group_name: Any, backend: str, *arguments: Any) -> int:
-        return _resolve_process_group(group_name).size() * formula(*arguments)
+        return group_named(group_name).size() * formula(*arguments)
 
     return flops
-
-
-def _after(prefix: int, formula: Formula) -> Formula:
-    return lambda *arguments: formula(*arguments[prefix:])
 
 
 def _matmul_flops(x: Tensor, weight: Tensor, *_: Any) -> int:
@@ -31,14 +30,14 @@ def _all_gather_matmul_flops(x: Tensor, weight: Tensor, *scalars: Any) -> int:
 
 def count_distributed_flops() -> None:
     formulas: dict[str, Formula] = {
-        "sharded_decode": _after(2, forward_flops),
+        "sharded_decode": after(forms.PREFIX, forward_flops),
         "all_gather_matmul": _all_gather_matmul_flops,
         "matmul_reduce_scatter": _matmul_flops,
     }
     for direction, formula in (("forward", forward_flops), ("backward", backward_flops)):
         formulas[f"ring_attention_{direction}"] = _over_all_ranks_keys(formula)
         formulas[f"all_gather_attention_{direction}"] = _over_all_ranks_keys(formula)
-        formulas[f"head_shard_attention_{direction}"] = _after(2, formula)
-        formulas[f"placed_attention_{direction}"] = _after(5, formula)
+        formulas[f"head_shard_attention_{direction}"] = after(forms.PREFIX, formula)
+        formulas[f"placed_attention_{direction}"] = after(placed.PREFIX, formula)
     ops = torch.ops.sdpa_distributed
     register_flop_formulas({getattr(ops, name).default: each for name, each in formulas.items()})

@@ -14,9 +14,10 @@ from sdpa._api.flash_layout import (
     check_layout,
     set_scoring,
 )
-from sdpa._core.normalise import normalise, without_autocast
-from sdpa._core.problem import UNBOUNDED, Problem
-from sdpa._dispatch.plan import choose, run_on
+from sdpa._core.autocast import without_autocast
+from sdpa._core.options import UNBOUNDED
+from sdpa._core.problem import Problem
+from sdpa._dispatch.plan import plan
 from sdpa._ops.cache import APPEND, ROTARY
 
 
@@ -73,7 +74,7 @@ def flash_attn_with_kvcache(
         raise RuntimeError(f"num_splits must be an int32 of at least 0, got {num_splits!r}")
 
     # Autocast would copy the whole cache at every step.
-    with torch.no_grad(), without_autocast(q.device):
+    with torch.no_grad(), without_autocast(q):
         problem = Problem(
             q.transpose(1, 2),
             k_cache.transpose(1, 2),
@@ -90,8 +91,7 @@ def flash_attn_with_kvcache(
             problem.key = _first_entries("k_cache", problem.key, batch)
             problem.value = _first_entries("v_cache", problem.value, batch)
         # Whatever can refuse the call must do so before the cache is written.
-        lead = normalise(problem)
-        backend = choose(problem)
+        planned = plan(problem, may_split=False)
 
         if k is not None:
             advance = problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
@@ -106,7 +106,7 @@ def flash_attn_with_kvcache(
             )  # fmt: skip
             if not torch.compiler.is_compiling():
                 torch.autograd.graph.increment_version((k_cache, v_cache))
-        out, lse = run_on(backend, problem, lead)
+        out, lse = planned.run()
     out = out.transpose(1, 2)
     return (out, lse) if return_softmax_lse else out
 

@@ -7,7 +7,7 @@ import torch
 
 import sdpa
 from sdpa._backends.cpu import CPU, CpuBackend
-from sdpa._dispatch import plan as _dispatch
+from sdpa._dispatch.ranking import BACKENDS
 from tests.support import oracle
 from tests.support.compare import BF16, F16, F32, F64, assert_close, assert_lse_close, leaf, randn
 from tests.support.spying import FORWARD, assert_same_function, operator_calls, qkv
@@ -16,9 +16,9 @@ from tests.support.spying import FORWARD, assert_same_function, operator_calls, 
 @pytest.fixture
 def by_32(monkeypatch):
     """Forces a backend that takes only a few multiples of 32."""
-    limited = CpuBackend("by_32", CPU.forward)
+    limited = CpuBackend("by_32", CPU.operators)
     limited.head_dims = (32, 64, 96)
-    monkeypatch.setitem(_dispatch.BACKENDS, "by_32", limited)
+    monkeypatch.setitem(BACKENDS, "by_32", limited)
     with sdpa.backend("by_32"):
         yield limited
 

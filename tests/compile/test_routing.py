@@ -7,14 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._decomp import core_aten_decompositions
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sdpa
 from tests.support import oracle
 from tests.support.compare import assert_close, randn
-from tests.support.spying import FORWARD, names, operator_calls, qkv
+from tests.support.spying import FORWARD, assert_same_function, names, operator_calls, qkv
 
 
 def stock(*inputs):
@@ -141,3 +143,42 @@ def test_an_exported_call_of_pytorchs_function_is_routed_when_it_runs(strict):
         program = torch.export.export(Stock(), tuple(qkv()), strict=strict).module()
         assert is_routed(program)
     assert not is_routed(program)
+
+
+def is_lowered(graph):
+    operators = [node.target for node in graph.nodes if hasattr(node.target, "tags")]
+    return bool(operators) and all(torch.Tag.core in operator.tags for operator in operators)
+
+
+@pytest.mark.parametrize("lead", [(2, 3), (3,)])
+@pytest.mark.parametrize("is_active", [False, True])
+def test_lowering_reaches_core_operators(lead, is_active):
+    class Stock(torch.nn.Module):
+        def forward(self, query, key, value):
+            return stock(query, key, value)
+
+    inputs = qkv(lead=lead)
+    sdpa.activate()
+    if not is_active:
+        sdpa.deactivate()
+    exported = torch.export.export(Stock(), tuple(inputs))
+    lowered, kept = exported.run_decompositions(), exported.run_decompositions({})
+    traced = make_fx(stock, core_aten_decompositions(), "fake")(*inputs)
+    assert is_lowered(lowered.graph) and "sdpa" not in traced.code
+    assert "aten.scaled_dot_product_attention" in kept.graph_module.code
+    for program in (lowered.module(), kept.module(), traced):
+        assert_close(program(*inputs), oracle.attention(*inputs))
+
+
+def test_compiled_code_may_change_the_inputs_of_an_unfused_call_in_place():
+    def residual(x, memory):
+        hidden = x * 1
+        hidden += stock(hidden, memory, memory)
+        return hidden
+
+    def exact(x, memory):
+        return x + oracle.attention(x, memory, memory)
+
+    with sdpa.activate():
+        compiled = torch.compile(residual, backend="aot_eager", fullgraph=True)
+        assert_same_function(compiled, exact, qkv(lead=(3,))[:2])

@@ -6,7 +6,7 @@ import torch
 import sdpa
 from sdpa._backends.gpu.backend import GpuBackend
 from sdpa._backends.gpu.self_check import find_fault
-from sdpa._dispatch import plan as _dispatch
+from sdpa._dispatch.ranking import BACKENDS
 from sdpa.flash_attn import flash_attn_with_kvcache
 from tests.support import oracle
 from tests.support.compare import BF16, assert_close, randn
@@ -16,7 +16,7 @@ from tests.support.sequence_oracle import int32
 
 
 def test_the_self_check_passes(backend):
-    kernels = _dispatch.BACKENDS[backend.name]
+    kernels = BACKENDS[backend.name]
     if not isinstance(kernels, GpuBackend):
         pytest.skip("only GPU backends check themselves")
     backend.require(*map(backend.place, backend.qkv(1, 1, 64)))

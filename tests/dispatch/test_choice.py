@@ -9,8 +9,6 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import sdpa
-from sdpa._backends.cpu import CPU, CpuBackend
-from sdpa._dispatch import plan as _dispatch
 from tests.support import oracle
 from tests.support.compare import F64, assert_close, leaf, randn
 from tests.support.spying import FORWARD, assert_same_function, names, operator_calls, qkv
@@ -115,16 +113,6 @@ def test_forcing_nests_survives_errors_and_stays_in_its_thread():
         assert chosen() == "torch"
         assert other_thread.submit(chosen).result() == "cpu"
     assert chosen() == "cpu"
-
-
-def test_added_backends_rank_before_pytorch(monkeypatch):
-    monkeypatch.setattr(_dispatch, "BACKENDS", dict(_dispatch.BACKENDS))
-    monkeypatch.setattr(_dispatch, "PREFERENCE", list(_dispatch.PREFERENCE))
-    _dispatch.add_backend(CpuBackend("second", CPU.forward))
-    _dispatch.add_backend(CpuBackend("on request", CPU.forward), automatic=False)
-    assert list(sdpa.explain(*qkv()).reasons)[-3:] == ["second", "torch", "reference"]
-    with sdpa.backend("on request"):
-        assert sdpa.explain(*qkv()).backend == "on request"
 
 
 @pytest.mark.parametrize(

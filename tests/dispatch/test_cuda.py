@@ -16,7 +16,7 @@ PARTIAL_BUILD = Contents((F16,), (64, 128), (80,))
 
 
 def why_not(inputs, gpu=A100, contents=PARTIAL_BUILD, **options):
-    backend = CudaBackend("cuda", CUDA.forward, contents)
+    backend = CudaBackend("cuda", CUDA.operators, contents)
     with imagined_gpu(backend, gpu):
         return backend.why_not(Problem(*inputs, **options))
 
@@ -45,7 +45,7 @@ def test_calls():
     assert why_not(qkv(2, 2, 64, BF16)) == "takes torch.float16, got torch.bfloat16"
     assert why_not(qkv(2, 2, 64, F32)) == "takes torch.float16, got torch.float32"
     assert why_not(qkv(2, 2, 130, F16)) == "takes head dims up to 128, got 130"
-    assert why_not(qkv(2, 2, 64, F16), mask=torch.ones(1, 1, 2, 2)) == "takes no mask tensor"
+    assert why_not(qkv(2, 2, 64, F16), mask=torch.ones(1, 1, 2, 2)) == "takes no mask"
     endless = [tensor.expand(1, 2, 2**30, 64) for tensor in qkv(1, 1, 64, F16)]
     assert why_not(endless) == "takes lengths up to 1073740800, got 1073741824"
 

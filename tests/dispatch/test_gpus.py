@@ -19,8 +19,9 @@ from sdpa._backends.cuda import CUDA, Contents, CudaBackend
 from sdpa._backends.gpu import devices
 from sdpa._backends.triton import TRITON
 from sdpa._core.problem import Problem
-from sdpa._dispatch import plan as _dispatch
-from sdpa._ops.out_of_memory import call_operator
+from sdpa._dispatch.plan import plan
+from sdpa._dispatch.ranking import BACKENDS, PREFERENCE
+from sdpa._ops.out_of_memory import with_memory_errors
 from tests.support import oracle
 from tests.support.compare import BF16, F16, F32, F64, assert_close, leaf, randn
 from tests.support.imagined_gpu import (
@@ -42,12 +43,13 @@ pytestmark = needs_triton
 @contextmanager
 def machine_with(gpu, **state):
     """CPU tensors count as lying on `gpu`. The CPU's kernels stand in for the CUDA ones."""
-    cuda = CudaBackend("cuda", CPU.forward, Contents((F16, BF16), (64, 128), (80,), ptx=80))
-    ranking = [cuda if each is CUDA else each for each in _dispatch.PREFERENCE if each is not CPU]
+    cuda = CudaBackend("cuda", CPU.operators, Contents((F16, BF16), (64, 128), (80,), ptx=80))
+    ranking = [cuda if each is CUDA else each for each in PREFERENCE if each is not CPU]
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_dispatch, "PREFERENCE", ranking))
-        stack.enter_context(mock.patch.dict(_dispatch.BACKENDS, cuda=cuda))
-        stack.enter_context(mock.patch("sdpa._api.dense.attend_if_plain", lambda *_, **__: None))
+        stack.enter_context(mock.patch("sdpa._dispatch.plan.PREFERENCE", ranking))
+        stack.enter_context(mock.patch("sdpa._api.explanation.PREFERENCE", ranking))
+        stack.enter_context(mock.patch.dict(BACKENDS, cuda=cuda))
+        stack.enter_context(mock.patch("sdpa._api.dense.try_short_path", lambda *_, **__: None))
         stack.enter_context(imagined_gpu(cuda, gpu, **state))
         stack.enter_context(interpreted(gpu, **state))
         yield cuda
@@ -122,7 +124,7 @@ def test_pytorch_takes_the_questions_about_cudnn_eagerly_and_compiled():
         return devices.Gpus().picks_cudnn(H100, Problem(*inputs, 1.0), True)
 
     def goes_to_pytorch(*inputs):
-        return _dispatch.choose(Problem(*inputs, 1.0)).name == "torch"
+        return plan(Problem(*inputs, 1.0)).backend.name == "torch"
 
     def compiled(*inputs, gpu=H100, version=9_15_01):
         torch.compiler.reset()
@@ -266,7 +268,8 @@ def test_a_faulty_backend_warns_once_and_the_next_one_serves(spoil, finding):
 def test_running_out_of_memory_is_no_verdict():
     with machine_with(A100, trusted=False) as cuda:
         # As the C++ operator words it.
-        cuda.forward = mock.Mock(side_effect=RuntimeError("sdpa: CUDA out of memory. Cannot"))
+        failing = mock.Mock(side_effect=RuntimeError("sdpa: CUDA out of memory. Cannot"))
+        cuda.operators = cuda.operators._replace(forward=failing)
         with pytest.raises(torch.OutOfMemoryError):
             explain()
         assert not cuda.faults
@@ -279,7 +282,7 @@ def test_an_earlier_fault_on_the_device_is_not_called_out_of_memory():
         mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **faulted),
         pytest.raises(RuntimeError, match="device-side assert"),
     ):
-        call_operator(operator, mock.Mock(is_cuda=True))
+        with_memory_errors(mock.Mock(query=mock.Mock(is_cuda=True)), operator)
 
 
 def test_it_waits_for_a_capture_to_end():

@@ -49,7 +49,7 @@ def test_which_dtypes_are_left_to_torch(monkeypatch, isas, float16_tiles, variab
     assert isinstance(torch.cpu._is_amx_fp16_supported(), bool)
     monkeypatch.setenv("SDPA_CPU_ISA", variable)
     monkeypatch.setattr(_C, "cpu_isas", lambda: isas)
-    monkeypatch.setattr(torch.cpu, "_is_amx_fp16_supported", lambda: float16_tiles)
+    monkeypatch.setattr("sdpa._backends.cpu.has_float16_tiles", lambda: float16_tiles)
     assert dtypes_left_to_torch() == want
 
 

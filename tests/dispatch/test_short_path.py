@@ -6,9 +6,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import sdpa
-from sdpa._api import dense as _api
-from sdpa._dispatch import plan as _dispatch
-from sdpa._dispatch import short_path as _plain
+from sdpa._api.dense import attention_problem
+from sdpa._dispatch import short_path
+from sdpa._dispatch.plan import attend
 from tests.support import oracle
 from tests.support.compare import BF16, DTYPES, assert_close, leaf, randn
 from tests.support.inputs import LAYOUTS, qkv
@@ -19,14 +19,14 @@ FORWARD = torch.ops.sdpa.attention_forward.default
 @pytest.fixture
 def served(monkeypatch):
     """The outputs that came by the short path."""
-    outputs, call = [], _plain._call
+    outputs, call = [], short_path._call
 
     def spy(*arguments):
         out = call(*arguments)
         outputs.extend([] if out is None else [out])
         return out
 
-    monkeypatch.setattr(_plain, "_call", spy)
+    monkeypatch.setattr(short_path, "_call", spy)
     return outputs
 
 
@@ -44,7 +44,7 @@ def test_both_paths_give_the_same_bits(served, dtype, rows, options):
     inputs = qkv(rows, 33, 24, dtype, batch=2, heads=4, kv_heads=2, value_dim=5)
     inputs = [LAYOUTS["length_before_heads"](tensor) for tensor in inputs]
     out = sdpa.attention(*inputs, **options)
-    want, _ = _dispatch.attend(_api.attention_problem(*inputs, **options))
+    want, _ = attend(attention_problem(*inputs, **options))
     assert len(served) == 1
     assert torch.equal(out, want) and out.stride() == want.stride()
 

@@ -10,9 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 import sdpa
 from sdpa import distributed
-from sdpa._backends.base import KernelBackend
-from sdpa._dispatch import plan as _dispatch
-from sdpa._ops.pair import register_op_pair
+from sdpa._backends.cpu import CPU
+from sdpa._backends.kernel import KernelBackend
+from sdpa._dispatch.ranking import BACKENDS
+from sdpa._ops.registration import register_kernel_operators
 from sdpa.distributed import ring_attention, shard, unshard
 from tests.support.compare import BF16, F16, F32, F64, assert_close, leaf, randn
 from tests.support.distributed.checks import (
@@ -158,17 +159,17 @@ def _add_padding_backend():
 
         library.define(str(op._schema).removeprefix("sdpa::"))
         library.impl(name, kernel, "CPU")
-    ops = torch.ops.padding
-    register_op_pair(ops.attention_forward.default, ops.attention_backward.default)
-    backend = KernelBackend("padding", ops.attention_forward.default)
+    backend = KernelBackend(
+        "padding", CPU.options, register_kernel_operators("padding", "attention")
+    )
     backend.head_dims, backend.equal_head_dims, backend.library = (8, 32), True, library
-    _dispatch.add_backend(backend, automatic=False)
+    BACKENDS[backend.name] = backend
 
 
 @on_ranks(3)
 @each_form
 def test_a_backend_that_pads_serves_forward_and_backward(ranks, form):
-    if "padding" not in _dispatch.BACKENDS:
+    if "padding" not in BACKENDS:
         _add_padding_backend()
     _calls.clear()
     inputs = qkv(36, 36, dim=12, heads=HEADS, value_dim=5)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 
 import sdpa
-from sdpa._dispatch.plan import run_on
+from sdpa._backends.cpu import CPU
 from tests.support import oracle
 from tests.support.compare import F64, assert_close, assert_lse_close, leaf, randn
 from tests.support.distributed.checks import kept_by_next_draw, on_ranks
@@ -128,6 +128,6 @@ def test_activation_leaves_length_shards_to_pytorch(ranks):
     mesh = init_device_mesh("cpu", (ranks,))
     for placement, is_routed in ((HEADS, True), (LENGTH, False)):
         inputs = [spread(tensor, mesh, [placement]) for tensor in qkv(8, 8)]
-        with sdpa.activate(), mock.patch("sdpa._routing.activate.run_on", wraps=run_on) as ours:
+        with sdpa.activate(), mock.patch.object(CPU, "run", wraps=CPU.run) as ours:
             torch.nn.functional.scaled_dot_product_attention(*inputs)
         assert ours.called == is_routed

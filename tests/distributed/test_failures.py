@@ -11,10 +11,10 @@ import pytest
 import torch.distributed as dist
 
 from sdpa import distributed
+from sdpa._backends.cpu import CPU
 from sdpa.distributed import PeerLostError, PeerTimeoutError, ring_attention
 from sdpa.distributed._communication.channel import Channel
 from sdpa.distributed._communication.errors import is_about_a_peer
-from sdpa.distributed._sequence import blocks as _blocks
 from tests.support.compare import leaf, randn
 from tests.support.distributed.checks import FORMS, HEADS, ended_transfers
 from tests.support.distributed.pool import Pool
@@ -76,7 +76,7 @@ def fail_in_backward(signal_number):
         os.kill(os.getpid(), signal_number)
 
     if dist.get_rank() == FAULTY:
-        _blocks.backward = fail
+        CPU.backward = fail
     return failure_of(out.sum().backward)
 
 

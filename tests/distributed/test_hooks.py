@@ -12,7 +12,8 @@ from sdpa.distributed import (
     register_process_group_hook,
     ring_attention,
 )
-from sdpa.distributed._communication import hooks as _hooks
+from sdpa.distributed._communication import hooks
+from sdpa.distributed._communication.courier import Courier
 from tests.support.compare import leaf
 from tests.support.distributed.checks import assert_like_one_process, ended_transfers, on_ranks
 from tests.support.distributed.pool import PATIENCE
@@ -60,7 +61,7 @@ def test_a_step_finishes_while_a_hook_is_stuck(ranks):
         assert_like_one_process(ring_attention, qkv(8, 8))
     assert not returned
     released.set()
-    assert _hooks.courier.drain(PATIENCE) and returned
+    assert hooks.courier.drain(PATIENCE) and returned
 
 
 @on_ranks(2)
@@ -83,7 +84,7 @@ def test_the_group_hook_sees_each_group_once(ranks):
 
 
 def test_a_backlog_is_bounded_and_failures_are_logged(caplog):
-    courier, seen = _hooks.Courier(capacity=3), []
+    courier, seen = Courier(capacity=3), []
     courier.post(lambda _: 1 / 0, None)
     for number in range(10):
         courier.post(seen.append, number)

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa
 from sdpa import distributed
-from sdpa._dispatch import tally as _tally
+from sdpa._dispatch import tally
 from sdpa.distributed import TensorParallelAttention, ring_attention, shard, sharded_decode
 from tests.support.compare import leaf, randn
 from tests.support.distributed.checks import FORMS, HEADS, on_ranks
@@ -51,12 +51,12 @@ def test_a_rank_counts_its_share_of_a_layer(ranks, sequence_parallel):
 
 @on_ranks(2)
 def test_the_table_lists_calls_across_ranks(ranks):
-    with patch.object(_tally, "current", _tally.Tally()) as tally:
+    with patch.object(tally, "current", tally.Tally()) as counts:
         for _ in range(2):
             ring_attention(*qkv(8, 8), causal=True)
         sharded_decode(*qkv(1, 6))
         torch.compile(ring_attention, backend="eager", fullgraph=True)(*qkv(8, 8))
-    assert [" ".join(line.split()) for line in tally.table().splitlines()[2:]] == [
+    assert [" ".join(line.split()) for line in counts.table().splitlines()[2:]] == [
         "cpu 2 8 8 cpu float32, causal, across ranks",
         "cpu 1 1 6 cpu float32, across ranks",
         "cpu compiled - - cpu float32, across ranks",

@@ -109,7 +109,7 @@ def test_results_are_what_torch_tells_compilers_to_expect(order):
     assert [(x.dtype, x.stride()) for x in results] == [(F32, x.stride()) for x in [qkv[0], *qkv]]
 
 
-def test_deactivate_removes_the_kernels():
+def test_deactivate_switches_the_kernels_off():
     sdpa.deactivate()
     with pytest.raises(NotImplementedError, match="_flash_attention_forward"):
         varlen.varlen_attn(*inputs(), *BOUNDS)

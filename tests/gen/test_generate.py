@@ -70,7 +70,10 @@ def test_only_its_own_stale_files_are_removed(tmp_path):
         path.write_bytes(b"\xff by hand")
     (tmp_path / "folder").mkdir()
     after = generate(tmp_path, "aarch64", cuda.Selection((FLOAT16,), (64,)))
-    assert set(tmp_path.iterdir()) == {s.path for s in after} | others | {tmp_path / "folder"}
+    assert set(tmp_path.iterdir()) == {s.path for s in after} | others | {
+        tmp_path / "folder",
+        tmp_path / "arguments.h",
+    }
     assert {source.path.suffix for source in set(before) - set(after)} == {".cpp", ".cu"}
 
 

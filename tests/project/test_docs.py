@@ -13,7 +13,7 @@ from gen.variants.cuda import HEAD_DIMS
 from sdpa._backends.cuda import CUDA, Contents, CudaBackend
 from sdpa._backends.gpu.backend import GpuBackend
 from sdpa._backends.reference import REFERENCE
-from sdpa._dispatch import plan as _dispatch
+from sdpa._dispatch.ranking import BACKENDS, PREFERENCE
 from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.support.compare import BF16, F16, F32, F64, randn
 from tests.support.imagined_gpu import imagined_gpu
@@ -120,11 +120,11 @@ USES = {
 @pytest.fixture
 def gpus_at_hand():
     """The GPU backends judge CPU tensors, as in a full build. The reference does their sums."""
-    built = CudaBackend(CUDA.name, CUDA.forward, Contents((F16, BF16), HEAD_DIMS, (80,)))
+    built = CudaBackend(CUDA.name, CUDA.operators, Contents((F16, BF16), HEAD_DIMS, (80,)))
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(_dispatch.BACKENDS, {built.name: built}))
+        stack.enter_context(mock.patch.dict(BACKENDS, {built.name: built}))
         stack.enter_context(mock.patch.object(GpuBackend, "run", REFERENCE.run))
-        for backend in _dispatch.BACKENDS.values():
+        for backend in BACKENDS.values():
             if isinstance(backend, GpuBackend):
                 stack.enter_context(imagined_gpu(backend))
         yield
@@ -144,7 +144,7 @@ def serves(backend, use):
 def test_the_feature_table_has_every_feature_and_the_backends_in_order():
     table = feature_table()
     assert list(table) == list(USES)
-    assert list(table["Dropout"]) == [backend.name for backend in _dispatch.PREFERENCE]
+    assert list(table["Dropout"]) == [backend.name for backend in PREFERENCE]
 
 
 @needs_triton

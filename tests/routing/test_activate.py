@@ -1,6 +1,8 @@
 """Routing PyTorch's own attention here, and back."""
 
-import warnings
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -10,10 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.utils.checkpoint import checkpoint
 
 import sdpa
 from tests.support import oracle
-from tests.support.compare import BF16, F32, F64, assert_close, randn
+from tests.support.compare import BF16, F32, F64, assert_close, leaf, randn
 from tests.support.spying import (
     BACKWARD,
     FORWARD,
@@ -36,23 +39,136 @@ def is_routed(attend=F.scaled_dot_product_attention):
     return FORWARD in names(calls)
 
 
-def test_activation_is_silent_repeatable_and_undone_exactly():
-    def registrations():
-        operators = "scaled_dot_product_attention", "_native_multi_head_attention"
-        operators += "_flash_attention_forward", "_flash_attention_backward"
-        in_python = dict(torch.ops.aten.scaled_dot_product_attention.default.py_kernels)
-        return in_python, [torch._C._dispatch_dump(f"aten::{name}") for name in operators]
+NEVER_ACTIVATED = """
+import warnings, torch, sdpa
+from torch.fx.experimental.proxy_tensor import make_fx
+from tests.support.spying import FORWARD, names, operator_calls, qkv
 
-    before = registrations()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
+attend = lambda *inputs: torch.nn.functional.scaled_dot_product_attention(*inputs)
+layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+fused, unfused, tokens = qkv(), qkv(lead=(3,)), torch.randn(2, 100, 16)
+
+def behaviour():
+    with torch.inference_mode(), operator_calls() as calls:
+        results = [each.tolist() for each in (attend(*fused), attend(*unfused), layer(tokens))]
+        return results, make_fx(attend)(*fused).code, calls
+
+before = behaviour()
+with warnings.catch_warnings():
+    warnings.simplefilter("error")
+    sdpa.activate()
+    sdpa.activate()
+assert FORWARD in names(behaviour()[2])
+sdpa.deactivate()
+sdpa.deactivate()
+assert behaviour() == before
+"""
+
+
+def test_activation_is_silent_repeatable_and_undone_exactly(request):
+    subprocess.run([sys.executable, "-c", NEVER_ACTIVATED], cwd=request.config.rootpath, check=True)
+
+
+SWITCHING = """
+import sys, threading, torch, sdpa
+from concurrent.futures import ThreadPoolExecutor
+from torch.utils.checkpoint import checkpoint
+
+sys.setswitchinterval(1e-5)
+attend = torch.nn.functional.scaled_dot_product_attention
+layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval().requires_grad_(False)
+x, tokens = torch.randn(1, 2, 64, 16), torch.randn(1, 100, 16)
+
+def trained(run):
+    y = x.clone().requires_grad_()
+    run(attend, y, y, y).sum().backward()
+    return y.grad
+
+programs = [
+    lambda: attend(x, x, x),
+    lambda: layer(tokens),
+    lambda: trained(lambda f, *inputs: f(*inputs)),
+    lambda: trained(lambda f, *inputs: checkpoint(f, *inputs, use_reentrant=False)),
+]
+def repeat(program, want):
+    for _ in range(300):
+        assert torch.allclose(program(), want, atol=1e-4)
+
+wants = [program() for program in programs]
+with sdpa.activate(), ThreadPoolExecutor(4) as pool:
+    calls = [pool.submit(repeat, *pair) for pair in zip(programs, wants)]
+    while not all(call.done() for call in calls):
+        sdpa.deactivate()
         sdpa.activate()
-        sdpa.activate()
-    assert is_routed()
-    sdpa.deactivate()
-    sdpa.deactivate()
-    assert not is_routed()
-    assert registrations() == before
+    [call.result() for call in calls]
+"""
+
+
+def test_switching_while_other_threads_attend(request):
+    subprocess.run([sys.executable, "-c", SWITCHING], cwd=request.config.rootpath, check=True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("in_forward", [False, True])
+@pytest.mark.parametrize("by_another_thread", [False, True])
+def test_a_checkpoint_is_recomputed_as_its_forward_was_routed(
+    reentrant, in_forward, by_another_thread
+):
+    def switch(is_active):
+        change = sdpa.activate if is_active else sdpa.deactivate
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(change).result() if by_another_thread else change()
+
+    def layer(*inputs):
+        return F.scaled_dot_product_attention(*inputs, dropout_p=0.3).sin()
+
+    def gradients(run, in_backward):
+        torch.manual_seed(0)
+        inputs = [leaf(tensor) for tensor in qkv()]
+        switch(in_forward)
+        out = run(*inputs)
+        switch(in_backward)
+        out.sum().backward()
+        return [tensor.grad for tensor in inputs]
+
+    got = gradients(partial(checkpoint, layer, use_reentrant=reentrant), not in_forward)
+    assert all(map(torch.equal, got, gradients(layer, in_forward)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_inside_a_checkpoint_keeps_its_extent(reentrant):
+    def layers(query, key, value):
+        hidden = F.scaled_dot_product_attention(query, key, value)
+        with sdpa.activate():
+            hidden = F.scaled_dot_product_attention(hidden, key, value)
+        return F.scaled_dot_product_attention(hidden, key, value)
+
+    with operator_calls() as calls:
+        checkpoint(layers, *map(leaf, qkv()), use_reentrant=reentrant).sum().backward()
+    assert [name for name, _ in calls if name in (FORWARD, BACKWARD)].count(BACKWARD) == 1
+
+
+def test_pytorch_serves_what_we_refuse_unless_a_backend_is_forced():
+    inputs, mask = qkv(), torch.ones(7, 9).to_sparse()
+    want = F.scaled_dot_product_attention(*inputs, dropout_p=-0.5)
+    with sdpa.activate():
+        assert torch.equal(F.scaled_dot_product_attention(*inputs, dropout_p=-0.5), want)
+        with sdpa.backend("cpu"), pytest.raises(RuntimeError, match="mask must be dense"):
+            F.scaled_dot_product_attention(*inputs, mask)
+
+
+def test_varlen_backward_may_follow_the_block():
+    starts = torch.tensor([0, 4, 9], dtype=torch.int32)
+
+    def attend(*inputs):
+        with sdpa.activate():
+            return varlen.varlen_attn(*inputs, starts, starts, 5, 5)
+
+    def exact(*inputs):
+        same = (torch.arange(9) < 4) == (torch.arange(9)[:, None] < 4)
+        return oracle.attention(*[t.transpose(0, 1) for t in inputs], mask=same).transpose(0, 1)
+
+    assert_same_function(attend, exact, list(randn(3, 9, 2, 8)))
 
 
 def test_a_block_restores_what_held_before():
@@ -167,11 +283,15 @@ def test_cuda_calls_are_routed():
     """Fake tensors dispatch as CUDA tensors do. Only our checks word this error so."""
     with FakeTensorMode():
         query, key = (torch.empty(1, 2, 8, dim, device="cuda") for dim in (16, 32))
-        with sdpa.activate(), pytest.raises(RuntimeError, match="must have the same last dim"):
+        with (
+            sdpa.activate(),
+            sdpa.backend("reference"),
+            pytest.raises(RuntimeError, match="must have the same last dim"),
+        ):
             F.scaled_dot_product_attention(query, key, key)
 
 
-@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("dtype", [F32, BF16, F64], ids=str)
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_varlen_backward_uses_the_backend_of_forward(backend, dtype):
     starts = torch.tensor([0, 9], dtype=torch.int32)

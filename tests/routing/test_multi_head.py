@@ -94,3 +94,28 @@ def test_a_bad_mask_still_raises():
     run = self_attention(need_weights=False, key_padding_mask=PADDING[:, 1:])
     with torch.no_grad(), sdpa.activate(), pytest.raises(RuntimeError, match=r"[Mm]ask"):
         run()
+
+
+@pytest.mark.parametrize("length", [4, LENGTH])
+@pytest.mark.parametrize("dtype", [F32, BF16, F64], ids=str)
+@pytest.mark.parametrize("which", ["shared", "per head", "padding", "both"])
+def test_a_float_mask_is_added_as_in_training(which, dtype, length):
+    """PyTorch's inference path hides every key whose bias is not zero."""
+    layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 64, dropout=0.0, batch_first=True)
+    tokens, layer = randn(BATCH, length, WIDTH, dtype=dtype), randomised(layer, dtype)
+    shapes = {
+        "shared": {"src_mask": (length, length)},
+        "per head": {"src_mask": (BATCH * HEADS, length, length)},
+        "padding": {"src_key_padding_mask": (BATCH, length)},
+        "both": {"src_mask": (length, length), "src_key_padding_mask": (BATCH, length)},
+    }
+    masks = {name: randn(*shape, dtype=dtype) * 3 for name, shape in shapes[which].items()}
+    want = layer.train()(tokens, **masks)
+    with torch.no_grad(), sdpa.activate(), operator_calls() as calls:
+        assert_close(layer.eval()(tokens, **masks), want)
+    assert {"aten::_native_multi_head_attention", FORWARD} <= names(calls)
+
+
+def test_pytorch_keeps_small_calls_whose_mask_only_hides():
+    run = self_attention(4, need_weights=False, attn_mask=CAUSAL[:4, :4])
+    assert not compare_with_stock(lambda: run()[0])

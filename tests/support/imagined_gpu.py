@@ -6,7 +6,8 @@ from unittest import mock
 
 import torch
 
-from sdpa._backends.gpu.devices import GpuFacts, Gpus
+from sdpa._backends.gpu.devices import Gpus
+from sdpa._core.gpu_facts import GpuFacts
 
 KIB = 1024
 T4 = GpuFacts("T4", "sm_75", 75, 64 * KIB, 40)

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction
 
 import sdpa
-from sdpa._backends.triton import BACKWARD, FORWARD
+from sdpa._backends.triton import TRITON
 from sdpa._kernels.configs import SMALLEST
 from tests.support.bad_arguments import FAULTS, valid_arguments
 from tests.support.compare import BF16, F16, F32, F64, leaf, randn
@@ -21,6 +21,8 @@ from tests.support.inputs import qkv
 from tests.support.operators import SCALE
 from tests.support.sequence_oracle import int32
 from tests.support.triton.interpreter import interpreted
+
+FORWARD, BACKWARD = TRITON.operators
 
 BACKEND = Backend("triton", "triton", dtypes=(F32, F16, BF16), complete=True)
 

@@ -34,8 +34,10 @@ void on_gpu(const Params& params, int32_t device_index) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sdpa, CUDA, library) {
-  library.impl("attention_forward", &boxed_forward<on_gpu<ForwardParams, cuda::run_forward>>);
-  library.impl("attention_backward", &boxed_backward<on_gpu<BackwardParams, cuda::run_backward>>);
+  library.impl("attention_forward",
+               &boxed_forward<kCudaKernels, on_gpu<ForwardParams, cuda::run_forward>>);
+  library.impl("attention_backward",
+               &boxed_backward<kCudaKernels, on_gpu<BackwardParams, cuda::run_backward>>);
 }
 
 }  // namespace sdpa::bindings

@@ -5,15 +5,15 @@ import warnings
 from abc import abstractmethod
 
 import torch
-from torch._ops import OpOverload
 
-from sdpa._backends.base import KernelBackend
 from sdpa._backends.gpu import self_check
-from sdpa._backends.gpu.devices import GpuFacts, Gpus
+from sdpa._backends.gpu.devices import Gpus
+from sdpa._backends.kernel import KernelBackend
 from sdpa._backends.pytorch import is_causal_flag, needs_no_conversion
-from sdpa._compat.imports import run_while_tracing
+from sdpa._compat.compiler import run_while_tracing
+from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.problem import Problem
-from sdpa._dispatch.forcing import forced_name
+from sdpa._ops.pair import OperatorPair
 
 # From Hopper on, published figures put cuDNN well ahead of FlashAttention-2.
 _CUDNN_LEADS_FROM = 90
@@ -24,8 +24,8 @@ class GpuBackend(KernelBackend):
 
     dtypes: tuple[torch.dtype, ...]
 
-    def __init__(self, name: str, forward: OpOverload) -> None:
-        super().__init__(name, forward)
+    def __init__(self, name: str, options: tuple[str, ...], operators: OperatorPair) -> None:
+        super().__init__(name, options, operators)
         self.gpus = Gpus()
         # By device, what the self-check found. None is a pass.
         self.faults: dict[torch.device, str | None] = {}
@@ -37,33 +37,36 @@ class GpuBackend(KernelBackend):
     def why_not_on(self, gpu: GpuFacts, problem: Problem) -> str | None:
         """Why these kernels cannot run `problem` on `gpu`. `torch.compile` traces this."""
 
-    def why_not(self, problem: Problem) -> str | None:
-        device, dtype = problem.query.device, problem.query.dtype
+    def wrong_device(self, problem: Problem) -> str | None:
+        device = problem.query.device
         if device.type != self.gpus.device_type:
             return f"takes GPU tensors, got {device.type}"
+        return "finds no GPU" if self._facts(device) is None else None
+
+    def limit(self, problem: Problem, is_forced: bool) -> str | None:
+        device = problem.query.device
         gpu = self._facts(device)
-        if gpu is None:
-            return "finds no GPU"
+        assert gpu is not None
         reason = self._why_not_able(gpu, problem)
-        if reason is not None:
-            return reason
-        if self._leaves_to_cudnn(gpu, problem):
+        if reason is None and not is_forced:
+            reason = self.why_leave(gpu, problem)
+        return reason or self._distrust(device, problem.query.dtype)
+
+    def why_leave(self, gpu: GpuFacts, problem: Problem) -> str | None:
+        """Why a call that these kernels can run is better served elsewhere."""
+        if gpu.capability < _CUDNN_LEADS_FROM or problem.deterministic:
+            return None
+        # With a mask, cuDNN has given wrong results and NaN gradients: see docs/gpu.md.
+        may_leave = problem.mask is None and needs_no_conversion(problem)
+        if may_leave and self.gpus.picks_cudnn(gpu, problem, is_causal_flag(problem)):
             return f"leaves this call to PyTorch's cuDNN kernel on {gpu.architecture}"
-        return self._distrust(device, dtype)
+        return None
 
     def _why_not_able(self, gpu: GpuFacts, problem: Problem) -> str | None:
         if problem.query.dtype not in self.dtypes:
             allowed = ", ".join([str(dtype) for dtype in self.dtypes])
             return f"takes {allowed}, got {problem.query.dtype}"
-        return KernelBackend.why_not(self, problem) or self.why_not_on(gpu, problem)
-
-    def _leaves_to_cudnn(self, gpu: GpuFacts, problem: Problem) -> bool:
-        if gpu.capability < _CUDNN_LEADS_FROM or forced_name() == self.name:
-            return False
-        if problem.deterministic or not needs_no_conversion(problem):
-            return False
-        # With a mask it has given wrong results and NaN gradients: see docs/gpu.md.
-        return problem.mask is None and self.gpus.picks_cudnn(gpu, problem, is_causal_flag(problem))
+        return KernelBackend.limit(self, problem, True) or self.why_not_on(gpu, problem)
 
     def _check_once(self, device: torch.device, dtype: torch.dtype) -> str | None:
         if device not in self.faults:

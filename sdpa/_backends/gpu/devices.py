@@ -2,22 +2,16 @@
 
 import os
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from sdpa._compat.imports import run_while_tracing
+from sdpa._compat.compiler import run_while_tracing
+from sdpa._compat.operators import chosen_kernel
+from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.problem import Problem
-
-
-class GpuFacts(NamedTuple):
-    name: str
-    architecture: str  # "sm_90", or on ROCm "gfx942"
-    capability: int  # 90 for sm_90; 0 on ROCm
-    shared_memory: int  # the most bytes that one block can ask for
-    multiprocessors: int
 
 
 class Gpus:
@@ -46,7 +40,7 @@ class Gpus:
         # Asked alone, the second question raises if the user has switched every kernel off.
         if not cuda.can_use_cudnn_attention(cuda.SDPAParams(*call, grouped)):
             return False
-        choice = torch._fused_sdp_choice(*call, scale=problem.scale, enable_gqa=grouped)
+        choice = chosen_kernel(*call, scale=problem.scale, enable_gqa=grouped)
         return choice == SDPBackend.CUDNN_ATTENTION.value
 
 

@@ -1,11 +1,11 @@
 """Checks that the public functions share. All of them trace."""
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sdpa._core.transforms import has_tangent, in_dual_level
+from sdpa._compat.modes import is_transformed, may_have_tangents
+from sdpa._core.transforms import has_tangent
 
 
 def name_and_size(group: ProcessGroup | None) -> tuple[str, int]:
@@ -27,9 +27,9 @@ def check_plain(**tensors: object) -> None:
             raise RuntimeError(
                 f"{name} must be this rank's own dense tensor, got {type(tensor).__name__}"
             )
-        if in_dual_level() and has_tangent((tensor,)):
+        if may_have_tangents() and has_tangent((tensor,)):
             raise RuntimeError(f"{name} must have no tangent: there is no forward-mode AD here")
-    if torch._C._are_functorch_transforms_active():
+    if is_transformed(tensors.values()):
         raise RuntimeError("sdpa.distributed cannot be called under torch.func transforms")
 
 

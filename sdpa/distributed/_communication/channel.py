@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from sdpa._compat.distributed import gloo_timeout, group_named
 from sdpa.distributed._communication import hooks
 from sdpa.distributed._communication.errors import is_about_a_peer, peer_error
 
@@ -40,10 +40,15 @@ class Channel:
 
     def __init__(self, operation: str, group_name: str) -> None:
         self.operation = operation
-        self.group = _resolve_process_group(group_name)  # type: ignore[arg-type]
+        self.group = group_named(group_name)
         self.rank, self.size = self.group.rank(), self.group.size()
         self.step = 0
         hooks.announce_group(self.group)
+
+    @cached_property
+    def backends(self) -> dict[str, str]:
+        """The name of the group's backend for each type of device."""
+        return dict(each.split(":") for each in dist.get_backend_config(self.group).split(","))
 
     def peer(self, distance: int) -> int:
         """The rank that many places further round the ring."""
@@ -120,15 +125,15 @@ class Channel:
         ]
         events = [self._event(kind, self.global_rank(peer), data) for kind, peer, data in messages]
         device = messages[0][2].device
-        backend = self.group._get_backend(device)
-        if backend.name() == "gloo" and device.type != "cpu":
+        is_gloo = self.backends.get(device.type) == "gloo"
+        if is_gloo and device.type != "cpu":
             raise RuntimeError(
                 f"{self.operation} got tensors on {device.type}, which gloo cannot send: "
                 'create the group with "cpu:gloo,cuda:nccl"'
             )
         transfer = _start(events, partial(dist.batch_isend_irecv, calls))
-        if backend.name() == "gloo":  # Its messages miss later changes to the group's timeout.
-            transfer.timeout = backend.options._timeout
+        if is_gloo:
+            transfer.timeout = gloo_timeout(self.group)
         return transfer
 
     def _event(self, kind: str, peer: int | None, data: Tensor) -> hooks.CollectiveEvent:

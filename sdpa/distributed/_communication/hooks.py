@@ -1,9 +1,6 @@
 """Tells observers about this library's communication, from a thread of their own."""
 
 import atexit
-import logging
-import queue
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,12 +10,9 @@ from weakref import WeakSet
 from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
-_MOST_PENDING_CALLS = 1 << 14
+from sdpa.distributed._communication.courier import Courier, Hook
+
 _SECONDS_AT_EXIT = 2.0
-
-_log = logging.getLogger("sdpa.distributed")
-
-Hook = Callable[[Any], object]
 
 
 @dataclass(frozen=True)
@@ -77,49 +71,6 @@ def _register(table: OrderedDict[int, Any], hook: Hook, entry: object) -> Remova
     return handle
 
 
-class Courier:
-    """Makes calls in order on its own thread. If it falls far behind, it drops the new ones."""
-
-    def __init__(self, capacity: int = _MOST_PENDING_CALLS) -> None:
-        self._calls: queue.Queue[tuple[Hook, object]] = queue.Queue(capacity)
-        self._thread: threading.Thread | None = None
-        self._starting = threading.Lock()
-        self._has_dropped = False
-
-    def start(self) -> None:
-        with self._starting:
-            if self._thread is None or not self._thread.is_alive():  # Threads die in a fork.
-                self._thread = threading.Thread(target=self._run, name="sdpa-hooks", daemon=True)
-                self._thread.start()
-
-    def post(self, hook: Hook, argument: object) -> None:
-        try:
-            self._calls.put_nowait((hook, argument))
-        except queue.Full:
-            if not self._has_dropped:
-                self._has_dropped = True
-                _log.warning("Hooks are %d calls behind: dropping events.", self._calls.maxsize)
-
-    def drain(self, seconds: float) -> bool:
-        """Whether all posted calls were made within `seconds`."""
-        with self._calls.all_tasks_done:
-            return self._calls.all_tasks_done.wait_for(
-                lambda: not self._calls.unfinished_tasks, seconds
-            )
-
-    def _run(self) -> None:
-        while True:
-            self._call(*self._calls.get())
-            self._calls.task_done()
-
-    @staticmethod
-    def _call(hook: Hook, argument: object) -> None:
-        try:
-            hook(argument)
-        except BaseException:
-            _log.exception("The hook %r raised.", hook)
-
-
 courier = Courier()
 # The event that matters most is the error that ends the process.
-atexit.register(courier.drain, _SECONDS_AT_EXIT)
+atexit.register(courier.close, _SECONDS_AT_EXIT)

@@ -4,19 +4,45 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._library.custom_ops import CustomOpDef
 
+from sdpa._compat.compiler import never_compiled
+from sdpa._core.options import backward_schema, forward_schema
+from sdpa._ops.fakes import fake_backward, fake_forward
+from sdpa._ops.pair import OperatorPair
 from sdpa.distributed._communication.channel import Channel
 
+_NAMESPACE = "sdpa_distributed"
+_TAGS = (torch.Tag.cudagraph_unsafe,)  # A replay would skip the roll call and the hooks.
+LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
 
-def operator(name: str, schema: str | None = None) -> Callable[[Callable[..., Any]], CustomOpDef]:
+Kernel = Callable[..., Any]
+
+
+def operator(name: str, schema: str | None = None) -> Callable[[Kernel], Any]:
     return torch.library.custom_op(
-        f"sdpa_distributed::{name}",
-        mutates_args=(),
-        schema=schema,
-        # A replay would skip the roll call and the hooks.
-        tags=(torch.Tag.cudagraph_unsafe,),
+        f"{_NAMESPACE}::{name}", mutates_args=(), schema=schema, tags=_TAGS
     )
+
+
+def define_pair(
+    name: str, prefix: tuple[str, ...], forward: Kernel, backward: Kernel
+) -> OperatorPair:
+    """Attention operators whose schemas are those of docs/ops.md after `prefix`."""
+    for way, schema, kernel, fake in (
+        ("forward", forward_schema(*prefix), forward, fake_forward),
+        ("backward", backward_schema(*prefix), backward, fake_backward),
+    ):
+        defined = LIBRARY.define(
+            f"{name}_{way}{schema}", tags=(*_TAGS, torch.Tag.pt2_compliant_tag)
+        )
+        LIBRARY.impl(defined, never_compiled(kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{_NAMESPACE}::{defined}", after(prefix, fake), lib=LIBRARY)
+    return OperatorPair.named(_NAMESPACE, name)
+
+
+def after(prefix: tuple[str, ...], function: Kernel) -> Kernel:
+    """`function` of the arguments that follow `prefix`."""
+    return lambda *inputs: function(*inputs[len(prefix) :])
 
 
 def keep_scalars(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from sdpa.distributed._communication.channel import ROLL_CALL_TAG, Channel
 from sdpa.distributed._communication.errors import RankMismatchError
 
-_MESSAGE_BYTES = 1024
+_MESSAGE_BYTES = 2048
 _LONGEST_TERM = 64
 _LONGEST_REFUSAL = 160  # JSON may spend six bytes on a character.
 
@@ -72,7 +72,7 @@ def _is_wanted(channel: Channel, device: torch.device) -> bool:
 
 
 def _device_types(channel: Channel) -> set[str]:
-    return {device.type for device in channel.group._device_types}
+    return set(channel.backends)
 
 
 def _call_roll(channel: Channel, device: torch.device, own: Terms) -> dict[int, Terms]:

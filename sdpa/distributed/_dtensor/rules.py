@@ -13,14 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from sdpa._compat.operators import Operator
 from sdpa._core.layout import in_order_of
+from sdpa._core.options import DIFFERENTIABLE, TENSORS
 from sdpa._core.problem import Problem
-from sdpa._ops.pair import BACKWARD_OF
+from sdpa._ops.pair import split_backward_inputs
+from sdpa._ops.registration import KERNEL_OPERATORS
 from sdpa.distributed._communication.collectives import shard_op
-from sdpa.distributed._dtensor.placed import placed_backward, placed_forward
+from sdpa.distributed._dtensor.placed import PLACED
 
 _BATCH, _HEADS = 0, 1
 
@@ -28,12 +30,13 @@ _BATCH, _HEADS = 0, 1
 Axes = dict[int, int]
 _BOTH: Axes = {_BATCH: 0, _HEADS: 1}
 _ARGUMENT_AXES: dict[str, Axes] = {
-    **dict.fromkeys(("query", "key", "value", "mask", "alibi_slopes"), _BOTH),
-    "sinks": {_HEADS: 0},
-    **{name: {} for name in ("seed", "cu_seqlens_q", "cu_seqlens_k", "key_starts", "key_ends")},
-    **{name: {} for name in ("cache_index", "block_table")},
+    each.name: {
+        axis: each.axes.index(name)
+        for axis, name in ((_BATCH, "batch"), (_HEADS, "heads"))
+        if name in each.axes
+    }
+    for each in TENSORS
 }
-_DIFFERENTIABLE = ("query", "key", "value", "mask", "sinks")
 
 
 class _Plan:
@@ -49,7 +52,7 @@ class _Plan:
             axis = placement.dim if type(placement) is Shard else None
             self.splits.append(axis if self._can_split(axis) else None)
 
-    def run(self, op: OpOverload, placed_op: Any, *leading: Any) -> list[Tensor]:
+    def run(self, op: Operator, placed_op: Operator, *leading: Any) -> list[Tensor]:
         """`op` on this rank's part of the problem."""
         problem = self.problem
         tensors = {
@@ -131,23 +134,21 @@ class _Plan:
 
 
 def _forward(
-    cls: type, op: OpOverload, types: Any, arguments: Any, kwargs: Any
+    cls: type, op: Operator, types: Any, arguments: Any, kwargs: Any
 ) -> tuple[Tensor, ...]:
     plan = _Plan(Problem(*arguments), arguments)
-    results = plan.run(op, placed_forward)
+    results = plan.run(op, PLACED.forward)
     models = op(*_on_meta(arguments))
     return tuple(plan.whole(*pair, _BOTH) for pair in zip(results, models, strict=True))
 
 
-def _backward(
-    cls: type, op: OpOverload, types: Any, inputs: Any, kwargs: Any
-) -> tuple[Tensor, ...]:
-    upstream, needs_mask_grad, problem = inputs[:5], inputs[5], Problem(*inputs[6:])
+def _backward(cls: type, op: Operator, types: Any, inputs: Any, kwargs: Any) -> tuple[Tensor, ...]:
+    problem, upstream, needs_mask_grad = split_backward_inputs(inputs)
     plan = _Plan(problem, inputs)
     local_upstream = [plan.local(tensor, _BOTH) for tensor in upstream]
-    grads = plan.run(op, placed_backward, *local_upstream, needs_mask_grad)
+    grads = plan.run(op, PLACED.backward, *local_upstream, needs_mask_grad)
     models = op(*_on_meta(inputs))
-    for at, name in enumerate(_DIFFERENTIABLE):
+    for at, name in enumerate(DIFFERENTIABLE):
         tensor = getattr(problem, name)
         if tensor is not None and (name != "mask" or needs_mask_grad):
             grad = plan.whole(grads[at], models[at], _ARGUMENT_AXES[name])
@@ -165,6 +166,6 @@ def _on_meta(arguments: Sequence[Any]) -> list[Any]:
     ]
 
 
-for _forward_op, _backward_op in BACKWARD_OF.items():
+for _forward_op, _backward_op in KERNEL_OPERATORS:
     torch.library.register_torch_dispatch(_forward_op, DTensor, _forward)
     torch.library.register_torch_dispatch(_backward_op, DTensor, _backward)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from sdpa._core.softmax import LENGTH_DIM, Softmax, Upstream
 from sdpa.distributed._communication import shards
 from sdpa.distributed._communication.shards import Span
-from sdpa.distributed._sequence.blocks import LENGTH_DIM, Softmax, Upstream
 from sdpa.distributed._sequence.by_length import BackwardRows, ForwardRows
 from sdpa.distributed._sequence.forms import Call, define_form
 from sdpa.distributed._sequence.keys import Keys

@@ -4,24 +4,29 @@ The mask, the slopes and the sinks are those of all heads. Their gradients are t
 """
 
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
+from sdpa._core.options import with_axis
 from sdpa._core.problem import Problem
-from sdpa.distributed._sequence import blocks
-from sdpa.distributed._sequence.blocks import Softmax, Upstream
+from sdpa._core.softmax import Softmax, Upstream
 from sdpa.distributed._sequence.forms import Call, define_form
 
 HEAD_DIM = 1
+# The inputs hold only this rank's heads already.
+_OF_ALL_HEADS = {
+    name: dim for name, dim in with_axis("heads").items() if name not in ("query", "key", "value")
+}
 
 
 def _forward(call: Call) -> Softmax:
-    return blocks.forward(call.backend, _own_problem(call))
+    return call.backend.forward(_own_problem(call))
 
 
 def _backward(call: Call, upstream: Upstream, needs_mask_grad: bool) -> dict[str, Tensor]:
     whole, own = call.problem, _own_problem(call)
-    terms = blocks.backward(call.backend, own, upstream, needs_mask_grad)
+    terms = call.backend.backward(own, upstream, needs_mask_grad)
     grads = dict(zip(("query", "key", "value"), terms, strict=False))
     if needs_mask_grad:
         assert whole.mask is not None
@@ -33,14 +38,13 @@ def _backward(call: Call, upstream: Upstream, needs_mask_grad: bool) -> dict[str
 
 def _own_problem(call: Call) -> Problem:
     problem = call.problem
-    mask, slopes, sinks = problem.mask, problem.alibi_slopes, problem.sinks
-    return replace(
-        problem,
-        mask=None if mask is None else _own_heads(call, mask, HEAD_DIM),
-        alibi_slopes=None if slopes is None else _own_heads(call, slopes, HEAD_DIM),
-        sinks=None if sinks is None else _own_heads(call, sinks, 0),
-        head_offset=problem.head_offset + call.channel.rank * problem.query.shape[HEAD_DIM],
-    )
+    own: dict[str, Any] = {
+        name: _own_heads(call, tensor, dim)
+        for name, dim in _OF_ALL_HEADS.items()
+        if (tensor := getattr(problem, name)) is not None
+    }
+    first_head = problem.head_offset + call.channel.rank * problem.query.shape[HEAD_DIM]
+    return replace(problem, head_offset=first_head, **own)
 
 
 def _own_heads(call: Call, tensor: Tensor, dim: int) -> Tensor:

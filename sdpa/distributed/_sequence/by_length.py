@@ -3,16 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from sdpa._core.layout import empty_in_order_of
 from sdpa._core.problem import Problem, accumulation_dtype
+from sdpa._core.softmax import LENGTH_DIM, Softmax, Upstream
 from sdpa.distributed._communication.shards import Span
-from sdpa.distributed._sequence import blocks
-from sdpa.distributed._sequence.blocks import LENGTH_DIM, Softmax, Upstream
 from sdpa.distributed._sequence.forms import Call
-from sdpa.distributed._sequence.keys import Keys, Reach, Spans
+from sdpa.distributed._sequence.keys import Keys, Reach, Spans, add_each
 
 
 class OwnRows:
@@ -55,7 +53,7 @@ class ForwardRows(OwnRows):
 
     def attend(self, held: Keys, spans: Spans) -> None:
         for rows, _, block in self.blocks(held, spans):
-            self.result.rows(rows).absorb(blocks.forward(self.backend, block))
+            self.result.rows(rows.local, rows.length).absorb(self.backend.forward(block))
 
 
 class BackwardRows(OwnRows):
@@ -68,11 +66,12 @@ class BackwardRows(OwnRows):
     def differentiate(self, held: Keys, spans: Spans, within: Spans) -> Keys:
         """Adds to `grad_query`, and returns the gradients of `spans` among zeros for `within`."""
         grads = held.new_empty(within, self.grad_query.dtype)
-        torch._foreach_zero_(list(grads.tensors))
+        for grad in grads.tensors:
+            grad.zero_()
         for rows, keys, block in self.blocks(held, spans):
             totals = [rows.of_shard(self.grad_query, LENGTH_DIM), *grads.at(keys)]
-            upstream = self.upstream.rows(rows)
-            torch._foreach_add_(totals, blocks.backward(self.backend, block, upstream))
+            upstream = self.upstream.rows(rows.local, rows.length)
+            add_each(totals, self.backend.backward(block, upstream))
         return grads
 
     def named_grads(self, of_keys: Sequence[Tensor]) -> dict[str, Tensor]:

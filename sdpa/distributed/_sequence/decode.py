@@ -1,6 +1,7 @@
 """Attention of a few rows, the same on every rank, over a KV cache that is sharded by length."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,24 +9,24 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from sdpa._backends.base import Backend
-from sdpa._core.normalise import without_autocast
-from sdpa._core.problem import UNBOUNDED, Problem
-from sdpa._dispatch.plan import BACKENDS
-from sdpa._ops.pair import fake_forward
+from sdpa._core.autocast import without_autocast
+from sdpa._core.options import UNBOUNDED, forward_schema, with_axis
+from sdpa._core.problem import Problem
+from sdpa._core.softmax import LENGTH_DIM, Softmax, share_of, weight_of
+from sdpa._dispatch.ranking import BACKENDS
+from sdpa._ops.fakes import fake_forward
 from sdpa.distributed._communication.arguments import name_and_size
 from sdpa.distributed._communication.channel import Channel
-from sdpa.distributed._communication.library import operator
+from sdpa.distributed._communication.library import after, operator
 from sdpa.distributed._communication.roll_call import open_channel, refusing_together
-from sdpa.distributed._sequence import blocks
-from sdpa.distributed._sequence.attention import (
+from sdpa.distributed._sequence.forms import PREFIX, as_result, option_terms
+from sdpa.distributed._sequence.planning import (
     Results,
-    as_returned,
-    checked_problem,
-    choose_backend,
-    run_operator,
+    call_operator,
+    plan_across_ranks,
+    plan_with_lse,
+    run_across_ranks,
 )
-from sdpa.distributed._sequence.blocks import LENGTH_DIM, Softmax, share_of, weight_of
-from sdpa.distributed._sequence.forms import as_result, option_terms, prefixed_schema
 
 
 def sharded_decode(
@@ -46,14 +47,15 @@ def sharded_decode(
     with refusing_together("sharded_decode", group_name, query):
         if options.get("mask") is not None or options.get("dropout_p"):
             raise RuntimeError("mask must be None and dropout_p 0 in sharded_decode")
-        problem, lead = checked_problem(query, key, value, options)
+        planned = plan_across_ranks(query, key, value, options)
+        problem = planned.folded.problem
         if problem.needs_grad():
             raise RuntimeError("sharded_decode has no gradient: call it under torch.no_grad()")
         if cache_seqlens is not None:
             _check_lengths(cache_seqlens, problem)
             problem.key_ends = cache_seqlens
-        backend = choose_backend(problem)
-    return as_returned(*run_operator(_decode, group_name, backend, problem), lead)
+            planned.backend = plan_with_lse(problem).backend
+    return run_across_ranks(planned, partial(call_operator, _decode, group_name, planned.backend))
 
 
 def _check_lengths(lengths: Tensor, problem: Problem) -> None:
@@ -67,7 +69,7 @@ def _check_lengths(lengths: Tensor, problem: Problem) -> None:
         )
 
 
-@operator("sharded_decode", prefixed_schema(torch.ops.sdpa.attention_forward.default))
+@operator("sharded_decode", forward_schema(*PREFIX))
 def _decode(group_name: str, backend: str, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     problem = Problem(*arguments)
     query, key, value = problem.query, problem.key, problem.value
@@ -78,19 +80,19 @@ def _decode(group_name: str, backend: str, *arguments: Any) -> tuple[Tensor, Ten
     terms.update(option_terms(problem))
     channel = open_channel("sharded_decode", group_name, query.device, **terms)
 
-    with without_autocast(query.device):
+    with without_autocast(query):
         own = replace(
             problem, sinks=problem.sinks if channel.rank == 0 else None, wide_results=True
         )
         if _depends_on_positions(problem):
             part = _attend_at_positions(channel, BACKENDS[backend], own)
         else:
-            part = blocks.forward(BACKENDS[backend], replace(own, window_right=UNBOUNDED))
+            part = BACKENDS[backend].forward(replace(own, window_right=UNBOUNDED))
         out, row_max, row_sum = _merge_across(channel, part)
     return as_result(out, query, problem), row_max, row_sum
 
 
-_decode.register_fake(lambda _, __, *arguments: fake_forward(*arguments))
+_decode.register_fake(after(PREFIX, fake_forward))
 
 
 def _check_filled_slots(problem: Problem) -> None:
@@ -116,10 +118,10 @@ def _attend_at_positions(channel: Channel, backend: Backend, own: Problem) -> So
     shifts = by_rank[channel.rank + 1 :] if own.bottom_right else -by_rank[: channel.rank]
     diagonals = shifts.sum(0).tolist()
     if len(set(diagonals)) <= 1:
-        return blocks.forward(backend, replace(own, diagonal=max(diagonals, default=0)))
+        return backend.forward(replace(own, diagonal=max(diagonals, default=0)))
     # A call has one diagonal.
     parts = [
-        blocks.forward(backend, _one_sequence(own, sequence, diagonal))
+        backend.forward(_one_sequence(own, sequence, diagonal))
         for sequence, diagonal in enumerate(diagonals)
     ]
     return Softmax(*map(torch.cat, zip(*parts, strict=True)))
@@ -127,7 +129,7 @@ def _attend_at_positions(channel: Channel, backend: Backend, own: Problem) -> So
 
 def _one_sequence(problem: Problem, sequence: int, diagonal: int) -> Problem:
     batched = {}
-    for name in ("query", "key", "value", "key_ends", "alibi_slopes"):
+    for name in (*with_axis("batch"), *with_axis("sequences")):
         tensor = getattr(problem, name)
         if tensor is not None and len(tensor) > 1:
             batched[name] = tensor[sequence : sequence + 1]

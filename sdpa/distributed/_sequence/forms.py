@@ -4,30 +4,28 @@ Their schemas are those of docs/ops.md after `(str group_name, str backend)`. Ev
 depends on the rank happens inside them, so every rank compiles the same graph.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
 
 from sdpa._backends.base import Backend
+from sdpa._compat.operators import Operator
+from sdpa._core.autocast import without_autocast
 from sdpa._core.layout import empty_in_order_of
-from sdpa._core.normalise import without_autocast
+from sdpa._core.options import DIFFERENTIABLE, OPTIONS, WINDOW
 from sdpa._core.problem import Problem
-from sdpa._dispatch.plan import BACKENDS
-from sdpa._ops.pair import fake_backward, fake_forward
+from sdpa._core.softmax import Softmax, Upstream
+from sdpa._dispatch.ranking import BACKENDS
+from sdpa._ops.autograd import Derivative
+from sdpa._ops.pair import split_backward_inputs
 from sdpa.distributed._communication.channel import Channel
-from sdpa.distributed._communication.library import operator
+from sdpa.distributed._communication.library import LIBRARY, define_pair
 from sdpa.distributed._communication.roll_call import by_value, open_channel
-from sdpa.distributed._sequence.blocks import Softmax, Upstream
 
-_PREFIX = ("str group_name", "str backend")
-# In the order of the backward operator's results.
-_DIFFERENTIABLE = ("query", "key", "value", "mask", "sinks")
-_NAMES = [field.name for field in fields(Problem)]
-_POSITIONS = [len(_PREFIX) + _NAMES.index(name) for name in _DIFFERENTIABLE]
+PREFIX = ("str group_name", "str backend")
+_AGREED = [each for each in OPTIONS if not each.is_per_rank and each.name not in WINDOW]
 
 
 @dataclass
@@ -44,67 +42,47 @@ Forward = Callable[[Call], Softmax]
 Backward = Callable[[Call, Upstream, bool], dict[str, Tensor]]
 
 
-def define_form(name: str, forward: Forward, backward: Backward) -> CustomOpDef:
+def define_form(name: str, forward: Forward, backward: Backward) -> Operator:
     """Returns the forward operator, which is differentiable once."""
 
-    @operator(f"{name}_forward", prefixed_schema(torch.ops.sdpa.attention_forward.default))
-    def forward_op(group_name: str, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+    def run_forward(group_name: str, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
         problem = Problem(*arguments)
-        with without_autocast(problem.query.device):
+        with without_autocast(problem.query):
             out, row_max, row_sum = forward(_begin(f"{name}_forward", group_name, backend, problem))
         return as_result(out, problem.query, problem), row_max, row_sum
 
-    @operator(f"{name}_backward", prefixed_schema(torch.ops.sdpa.attention_backward.default))
-    def backward_op(group_name: str, backend: str, *inputs: Any) -> tuple[Tensor, ...]:
-        upstream, needs_mask_grad, problem = Upstream(*inputs[:5]), inputs[5], Problem(*inputs[6:])
-        with without_autocast(problem.query.device):
+    def run_backward(group_name: str, backend: str, *inputs: Any) -> tuple[Tensor, ...]:
+        problem, upstream, needs_mask_grad = split_backward_inputs(inputs)
+        with without_autocast(problem.query):
             call = _begin(f"{name}_backward", group_name, backend, problem)
             grads = backward(call, upstream, needs_mask_grad)
-        main, extras = _DIFFERENTIABLE[:3], _DIFFERENTIABLE[3:]
+        main, extras = DIFFERENTIABLE[:3], DIFFERENTIABLE[3:]
         return (
             *[as_result(grads[each], getattr(problem, each), problem) for each in main],
             *[grads.get(each, upstream.row_max.new_empty(0)).contiguous() for each in extras],
         )
 
-    def differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError(f"{name} has no second derivative: create_graph must be False")
-        out, row_max, row_sum, *tensors = ctx.saved_tensors
-        inputs = [s if t is None else t for s, t in zip(ctx.scalars, tensors, strict=True)]
-        prefix, arguments = inputs[: len(_PREFIX)], inputs[len(_PREFIX) :]
-        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        # The dispatcher leaves out trailing arguments that have their defaults.
-        wanted = {at for at, is_wanted in enumerate(ctx.needs_input_grad) if is_wanted}
-        needs_mask_grad = _POSITIONS[_DIFFERENTIABLE.index("mask")] in wanted
-        upstream = (grad_out, grad_lse, out, row_max, row_sum)
-        grads = backward_op(*prefix, *upstream, needs_mask_grad, *arguments)
-        by_position = dict(zip(_POSITIONS, grads, strict=True))
-        positions = range(len(ctx.needs_input_grad))
-        return tuple(by_position.get(at) if at in wanted else None for at in positions)
-
-    forward_op.register_fake(lambda _, __, *arguments: fake_forward(*arguments))
-    backward_op.register_fake(lambda _, __, *arguments: fake_backward(*arguments))
-    forward_op.register_autograd(differentiate, setup_context=_save)
-    return forward_op
-
-
-def prefixed_schema(op: torch._ops.OpOverload, prefix: Sequence[str] = _PREFIX) -> str:
-    signature = str(op._schema).split("(", 1)[1]
-    return f"({', '.join(prefix)}, {signature}"
+    operators = define_pair(name, PREFIX, run_forward, run_backward)
+    why_only_once = f"{name} has no second derivative: create_graph must be False"
+    LIBRARY.impl(
+        operators.forward, Derivative(operators, len(PREFIX), why_only_once).kernel(), "Autograd"
+    )
+    return operators.forward
 
 
 def option_terms(problem: Problem) -> dict[str, object]:
-    """The options on which the ranks must agree."""
-    return {
+    """The options on which the ranks must agree, by the names that callers know."""
+    terms: dict[str, object] = {
         "scale": problem.scale,
         "window": (problem.window_left, problem.window_right),
         "align": "bottom_right" if problem.bottom_right else "top_left",
-        "softcap": problem.softcap,
-        "alibi_slopes": by_value(problem.alibi_slopes),
-        "sinks": by_value(problem.sinks),
-        "dropout_p": problem.dropout_p,
-        "mask": problem.mask,
+        "diagonal": problem.diagonal,
     }
+    for option in _AGREED:
+        value = getattr(problem, option.name)
+        is_small_tensor = option.is_tensor and "rows" not in option.axes
+        terms[option.name] = by_value(value) if is_small_tensor else value
+    return terms
 
 
 def as_result(tensor: Tensor, model: Tensor, problem: Problem) -> Tensor:
@@ -123,11 +101,3 @@ def _begin(operation: str, group_name: str, backend: str, problem: Problem) -> C
     if problem.seed is not None:
         problem.seed = channel.broadcast(problem.seed)
     return Call(channel, BACKENDS[backend], problem)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.scalars = [None if isinstance(value, Tensor) else value for value in inputs]
-    tensors = [value if isinstance(value, Tensor) else None for value in inputs]
-    ctx.save_for_backward(*output, *tensors)
-    ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sdpa._core.problem import UNBOUNDED, Problem
+from sdpa._core.options import UNBOUNDED
+from sdpa._core.problem import Problem
+from sdpa._core.softmax import LENGTH_DIM
 from sdpa.distributed._communication import shards
 from sdpa.distributed._communication.shards import Span
-from sdpa.distributed._sequence.blocks import LENGTH_DIM
 
 Spans = tuple[Span, ...]
 
@@ -38,12 +39,18 @@ class Keys(NamedTuple):
             return Keys(spans, [tensor.contiguous() for tensor in self.tensors])
         packed = self.new_empty(spans)
         for span in spans:
-            torch._foreach_copy_(packed.at(span), self.at(span))
+            for target, source in zip(packed.at(span), self.at(span), strict=True):
+                target.copy_(source)
         return packed
 
     def add(self, terms: "Keys") -> None:
         for span in terms.spans:
-            torch._foreach_add_(self.at(span), terms.at(span))
+            add_each(self.at(span), terms.at(span))
+
+
+def add_each(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+    for total, term in zip(totals, terms, strict=True):
+        total.add_(term)
 
 
 class Reach(NamedTuple):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from sdpa.distributed._sequence.blocks import Softmax, Upstream
+from sdpa._core.softmax import Softmax, Upstream
 from sdpa.distributed._sequence.by_length import BackwardRows, ForwardRows
 from sdpa.distributed._sequence.forms import Call, define_form
 from sdpa.distributed._sequence.keys import Keys, Reach, Spans

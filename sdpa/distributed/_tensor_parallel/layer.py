@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from sdpa._core.options import DIFFERENTIABLE
 from sdpa.distributed._communication.arguments import check_multiple, check_plain, name_and_size
 from sdpa.distributed._communication.collectives import all_reduce, replicate
 from sdpa.distributed._communication.roll_call import refusing_together
-from sdpa.distributed._sequence.attention import checked_problem, choose_backend, run_form
 from sdpa.distributed._sequence.by_heads import HEAD_DIM, head_shard_forward
+from sdpa.distributed._sequence.planning import call_form, plan_across_ranks, run_across_ranks
 from sdpa.distributed._tensor_parallel.matmuls import (
     fused_all_gather_matmul,
     fused_matmul_reduce_scatter,
@@ -142,15 +144,18 @@ class TensorParallelAttention(nn.Module):
         with refusing_together("TensorParallelAttention", group_name, query):
             # The options describe all heads, so they are checked against views with that many.
             views = [_as_many_heads(tensor, self.num_heads) for tensor in (query, key, value)]
-            problem, _ = checked_problem(views[0], views[1], views[2], options)
+            planned = plan_across_ranks(views[0], views[1], views[2], options)
+            problem = planned.folded.problem
             dtype = problem.query.dtype  # Autocast's choice.
             problem.query, problem.key, problem.value = [t.to(dtype) for t in (query, key, value)]
-            backend = choose_backend(problem)
-        if problem.mask is not None:
-            problem.mask = _shared(problem.mask, group_name)
-        if problem.sinks is not None:
-            problem.sinks = _shared(problem.sinks, group_name)
-        return run_form(head_shard_forward, group_name, backend, problem)[0]
+        for name in DIFFERENTIABLE[3:]:
+            if (tensor := getattr(problem, name)) is not None:
+                setattr(problem, name, _shared(tensor, group_name))
+        out = run_across_ranks(
+            planned, partial(call_form, head_shard_forward, group_name, planned.backend)
+        )
+        assert isinstance(out, Tensor)
+        return out
 
     def _project_out(self, heads: Tensor, group_name: str) -> Tensor:
         weight, bias = self.out_weight, self.out_bias

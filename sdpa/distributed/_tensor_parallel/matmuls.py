@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sdpa._core.normalise import cast_if_eligible, is_autocast_on, without_autocast
+from sdpa._core.autocast import autocast_dtype, cast_if_eligible, without_autocast
 from sdpa._core.problem import accumulation_dtype
 from sdpa.distributed._communication import shards
 from sdpa.distributed._communication.arguments import (
@@ -58,8 +58,8 @@ def fused_matmul_reduce_scatter(
 
 def _checked(x: Tensor, weight: Tensor, dim: int, chunks: int) -> tuple[Tensor, Tensor, int]:
     check_plain(x=x, weight=weight)
-    if is_autocast_on(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
+    dtype = autocast_dtype(x)
+    if dtype is not None:
         x, weight = cast_if_eligible(x, dtype), cast_if_eligible(weight, dtype)
     if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[0]:
         raise RuntimeError(
@@ -129,7 +129,7 @@ def _term_for(
 
 def _multiply_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
     rows = x.flatten(0, -2)
-    with without_autocast(x.device):
+    with without_autocast(x):
         if out.is_contiguous():
             torch.mm(rows, weight, out=out.flatten(0, -2))
         else:

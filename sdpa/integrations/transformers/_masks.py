@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from sdpa._api.dense import Window
+from sdpa._compat.subclasses import WRAPPERS, make_wrapper, no_torch_function, tree_map_only
 
 _EVERYTHING: Window = (None, None)
 _CAUSAL: Window = (None, 0)
@@ -28,13 +28,11 @@ class WindowMask(Tensor):
     dense: Tensor | None  # Once built it may be edited, so it replaces the two above.
     _build: Callable[[], Tensor]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, window: Window, padding: Tensor | None, request: dict[str, Any]) -> Any:
         shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
-        mask = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=request["dtype"], device=request["device"]
-        )
+        mask = make_wrapper(cls, shape, dtype=request["dtype"], device=request["device"])
         mask.window, mask.padding, mask.dense = window, padding, None
         always: dict[str, Any] = request | {"allow_is_bidirectional_skip": False}
         mask._build = partial(masking_utils.eager_mask, **always)
@@ -59,7 +57,7 @@ class WindowMask(Tensor):
 def make_mask(**request: Any) -> Tensor | None:
     """What `AttentionMaskInterface` calls. The result always means what eager's mask does."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    window = None if is_traced else _window(request)
+    window = None if is_traced or WRAPPERS.why_not else _window(request)
     if window is None:
         return masking_utils.eager_mask(**request)
     padding = _padding(request)

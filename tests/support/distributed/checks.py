@@ -9,7 +9,7 @@ import torch.distributed as dist
 import sdpa
 from sdpa import distributed
 from sdpa.distributed import shard
-from sdpa.distributed._communication import hooks as _hooks
+from sdpa.distributed._communication import hooks
 from tests.support import oracle
 from tests.support.compare import (
     F64,
@@ -93,4 +93,4 @@ def ended_transfers():
     events = []
     with distributed.register_collective_end_hook(events.append):
         yield events
-    assert _hooks.courier.drain(PATIENCE)
+    assert hooks.courier.drain(PATIENCE)

@@ -33,9 +33,10 @@ void on_emulator(const Params& params, int32_t device_index) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sdpa_emulated, CPU, library) {
-  library.impl("attention_forward", &boxed_forward<on_emulator<ForwardParams, cuda::run_forward>>);
+  library.impl("attention_forward",
+               &boxed_forward<kCudaKernels, on_emulator<ForwardParams, cuda::run_forward>>);
   library.impl("attention_backward",
-               &boxed_backward<on_emulator<BackwardParams, cuda::run_backward>>);
+               &boxed_backward<kCudaKernels, on_emulator<BackwardParams, cuda::run_backward>>);
 }
 
 }  // namespace sdpa::bindings

@@ -7,6 +7,7 @@ import pytest
 
 from gen.cuda_library import CALL_SOURCES
 from gen.files import Source, write_sources
+from gen.render_arguments import argument_headers
 from gen.render_cuda import cuda_sources
 from gen.torch_flags import torch_compile_flags, torch_link_flags
 from gen.variants.cuda import Selection
@@ -30,7 +31,7 @@ def _toolkit_includes():
 def _compile_kernels(build, root, selection, flags=()):
     """The objects of the kernels, their launchers and the emulator; and the include flags."""
     emulator, folder = root / "tests" / "support" / "emulator", build.folder / "generated"
-    includes = [f"-I{path}" for path in (emulator / "include", emulator, root / "csrc")]
+    includes = [f"-I{path}" for path in (emulator / "include", emulator, root / "csrc", folder)]
     includes += _toolkit_includes()
 
     # The headers take longer than a file's kernels do, so few files include all the others.
@@ -47,7 +48,7 @@ def _compile_kernels(build, root, selection, flags=()):
         Source(folder / f"all_{name}.cpp"): "".join(f'#include "{path}"\n' for path in paths)
         for name, paths in groups.items()
     }
-    write_sources(folder, texts | unities)
+    write_sources(folder, texts | unities | argument_headers(folder))
     objects = build.compile(unities, [*includes, *_MACHINE_FLAGS, *_KERNEL_FLAGS, *flags])
     machine = ("scheduler.cpp", "instructions.cpp", "runtime_api.cpp")
     objects += build.compile(

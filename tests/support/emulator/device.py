@@ -10,8 +10,8 @@ import torch
 
 from gen.variants.cuda import HEAD_DIMS
 from sdpa._backends.cuda import Contents, CudaBackend
-from sdpa._dispatch import plan as _dispatch
-from sdpa._ops.pair import register_op_pair
+from sdpa._dispatch.ranking import BACKENDS
+from sdpa._ops.registration import register_kernel_operators
 from tests.support.compare import BF16, F16
 from tests.support.emulator.build import operator_library
 from tests.support.imagined_gpu import A100, imagined_gpu
@@ -40,14 +40,13 @@ def _load():
     library = ctypes.CDLL(str(operator_library()))
     library.emulator_settings.restype = ctypes.POINTER(_Settings)
     library.emulator_counts.restype = ctypes.POINTER(_Counts)
-    forward, backward = (getattr(torch.ops.sdpa_emulated, name).default for name in _OPERATORS)
-    register_op_pair(forward, backward)
+    operators = register_kernel_operators("sdpa_emulated", "attention")
     return SimpleNamespace(
         schemas=schemas,
         library=library,
         settings=library.emulator_settings().contents,
         counts=library.emulator_counts().contents,
-        backend=CudaBackend(NAME, forward, Contents((F16, BF16), HEAD_DIMS, (80,), ptx=80)),
+        backend=CudaBackend(NAME, operators, Contents((F16, BF16), HEAD_DIMS, (80,), ptx=80)),
     )
 
 
@@ -66,7 +65,7 @@ def emulated(gpu=A100, *, backwards=False, multiprocessors=4, trusted=True):
     try:
         with (
             imagined_gpu(backend, gpu, trusted=trusted),
-            mock.patch.dict(_dispatch.BACKENDS, {NAME: backend}),
+            mock.patch.dict(BACKENDS, {NAME: backend}),
         ):
             yield emulator.counts
     finally:

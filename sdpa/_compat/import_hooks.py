@@ -1,35 +1,13 @@
-"""Adapts to parts of PyTorch that are slow to import, without importing them."""
+"""Waits for parts of PyTorch that are slow to import, instead of importing them."""
 
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any, TypeVar
-
-import torch
+from typing import Any
 
 Hook = Callable[[ModuleType], None]
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def run_while_tracing(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, which would import Dynamo."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-def never_compiled(kernel: Function) -> Function:
-    """`torch.compiler.disable` for a function that the dispatcher calls, at no cost per call.
-
-    Where Dynamo gives up on a frame, it goes on to compile the frames below: a kernel's too.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip_with_callees = frames._FrameExecStrategy(
-        frames._FrameAction.SKIP, frames._FrameAction.SKIP
-    )
-    frames.set_code_exec_strategy(kernel.__code__, skip_with_callees)
-    return kernel
 
 
 def when_imported(name: str, hook: Hook) -> None:

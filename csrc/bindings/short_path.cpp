@@ -32,7 +32,7 @@ std::unique_ptr<double[]> scratch_statistics(ForwardParams& params) {
   return scratch;
 }
 
-OptionalTensor plain_forward(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
+OptionalTensor short_forward(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
                              bool causal, bool grouped, std::optional<double> scale,
                              bool bottom_right) {
   AttentionArguments arguments{std::move(query), std::move(key), std::move(value)};
@@ -43,32 +43,32 @@ OptionalTensor plain_forward(Tensor query, Tensor key, Tensor value, OptionalTen
   arguments.bottom_right = bottom_right;
 
   ForwardParams params;
-  Tensor out = Call(arguments, params).allocate_out(params);
+  Tensor out = Call(kCpuKernels, arguments, params).allocate_out(params);
   const auto statistics = scratch_statistics(params);
   cpu::run_forward(params, torch_thread_pool());
   return out;
 }
 
-void boxed_plain_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void boxed_short_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   using torch::stable::detail::to;
   stack[0] = torch::stable::detail::from(
-      plain_forward(to<Tensor>(stack[0]), to<Tensor>(stack[1]), to<Tensor>(stack[2]),
+      short_forward(to<Tensor>(stack[0]), to<Tensor>(stack[1]), to<Tensor>(stack[2]),
                     to<OptionalTensor>(stack[3]), to<bool>(stack[4]), to<bool>(stack[5]),
                     to<std::optional<double>>(stack[6]), to<bool>(stack[7])));
 }
 
 }  // namespace
 
-// Never traced, so no saved program holds this schema. It returns None for a call that is not
-// plain.
+// Never traced, so no saved program holds this schema. It returns None for a call that needs
+// broadcasting.
 STABLE_TORCH_LIBRARY_FRAGMENT(sdpa, library) {
   library.def(
-      "_plain_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, "
+      "_short_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, "
       "bool grouped, float? scale, bool bottom_right) -> Tensor?");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sdpa, CPU, library) {
-  library.impl("_plain_forward", &boxed_plain_forward);
+  library.impl("_short_forward", &boxed_short_forward);
 }
 
 }  // namespace sdpa::bindings

@@ -1,0 +1,148 @@
+"""PyTorch's signature, and what programs may do with the tensors of such a call."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.backends import cuda
+from torch.fx import Proxy
+from torch.overrides import handle_torch_function
+
+from sdpa._api.dense import is_causal_bias
+from sdpa._backends.pytorch import TORCH
+from sdpa._compat.operators import reshape_fresh
+from sdpa._core.checks import check_tensors, check_ungrouped_heads
+from sdpa._core.folding import Whole
+from sdpa._core.problem import Problem, Result
+from sdpa._core.snapshots import snapshot
+from sdpa._core.symbolic import always
+from sdpa._dispatch.plan import plan
+from sdpa._dispatch.short_path import try_short_path
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    `attn_mask` and `is_causal` may be given together. A row that sees no key gives zeros.
+    """
+    out = try_short_path(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, False
+    )
+    if out is not None:
+        return out
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if isinstance(query, Proxy):  # torch.fx records the call whole, as it does PyTorch's.
+        return handle_torch_function(
+            scaled_dot_product_attention, (query,), *arguments, scale=scale, enable_gqa=enable_gqa
+        )
+    return TorchCall(*arguments, scale, enable_gqa).run()
+
+
+class TorchCall:
+    """A call with PyTorch's arguments, checked and planned.
+
+    Our backward reads the inputs and the output. PyTorch's does too where it fuses a call. In other
+    calls it keeps copies, so programs change those tensors in place, and we must keep copies too.
+    """
+
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None,
+        dropout_p: float,
+        is_causal: bool,
+        scale: float | None,
+        enable_gqa: bool,
+    ) -> None:
+        check_tensors(query, key, value)
+        if not enable_gqa:
+            check_ungrouped_heads(query, key, value)
+        problem = Problem(query, key, value, _as_number(scale), attn_mask)
+        problem.dropout_p = _as_number(dropout_p)
+        if is_causal:
+            problem.window_right = 0
+        if is_causal_bias(attn_mask):
+            _translate_causal_bias(problem, attn_mask)
+        self._given = query, key, value, problem.mask
+        self._enable_gqa = enable_gqa
+        self.plan = plan(problem)
+
+    def run(self) -> Tensor:
+        problem = self.plan.folded.problem
+        if problem.is_nested():
+            return self.plan.run()[0]
+        if self.plan.backend is TORCH or not problem.needs_grad():
+            out, _ = self.plan.run()
+            return out if self._has_operator_layout() else _as_fresh(out)
+        is_fused = self._has_operator_layout() and self._surely_fuses()
+        out, _ = self.plan.run(partial(self._run_on_snapshots, is_fused))
+        if out.dim() != 4 and not out.is_contiguous():
+            return out.contiguous()
+        return out if is_fused else snapshot(out)
+
+    def _run_on_snapshots(self, is_fused: bool, problem: Problem) -> Result:
+        if not is_fused:
+            problem.query, problem.key = snapshot(problem.query), snapshot(problem.key)
+            problem.value = snapshot(problem.value)
+        # PyTorch converts a boolean mask in every call.
+        if problem.mask is not None and not (is_fused and problem.mask.is_floating_point()):
+            problem.mask = snapshot(problem.mask)
+        return self.plan.backend.run(problem)
+
+    def _has_operator_layout(self) -> bool:
+        folded = self.plan.folded
+        return isinstance(folded, Whole) and folded.lead is None
+
+    def _surely_fuses(self) -> bool:
+        """Whether PyTorch would run a fused kernel on the given tensors themselves."""
+        query, key, value, mask = self._given
+        problem, dim = self.plan.folded.problem, query.shape[3]
+        if not query.is_cpu:
+            if not query.is_cuda or type(query) is not Tensor or dim % 8 != 0:  # It pads the dim.
+                return False
+            inputs = problem.query, problem.key, problem.value, mask
+            call = cuda.SDPAParams(*inputs, problem.dropout_p, False, self._enable_gqa)
+            return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
+        heads = key.shape[1]
+        return (
+            not problem.dropout_p
+            and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
+            and value.shape[1] == heads
+            and (self._enable_gqa or query.shape[1] == heads)
+            and value.shape[3] == dim
+            and query.stride(3) == key.stride(3) == value.stride(3) == 1
+            and not (always(query.numel() == 0) or always(key.numel() == 0))
+        )
+
+
+def _as_fresh(out: Tensor) -> Tensor:
+    """PyTorch's result is no view, and is contiguous unless it has four dimensions."""
+    if out.dim() != 4 and not out.is_contiguous():
+        return out.contiguous()
+    return reshape_fresh(out, out.shape)
+
+
+def _as_number(option: Any) -> Any:
+    """PyTorch takes a 0-dimensional tensor for a float."""
+    is_scalar = isinstance(option, Tensor) and not (option.dim() or option.requires_grad)
+    return option.item() if is_scalar else option
+
+
+def _translate_causal_bias(problem: Problem, bias: Any) -> None:
+    """A `CausalBias` holds no data: it stands for a causal window."""
+    if problem.window_right == 0:
+        raise RuntimeError("is_causal must be False when attn_mask is a CausalBias, got True")
+    problem.mask, problem.window_right = None, 0
+    problem.bottom_right = bias.variant.name == "LOWER_RIGHT"

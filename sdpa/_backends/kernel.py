@@ -1,0 +1,107 @@
+"""What the backends share that run a pair of our operators."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sdpa._backends.base import Backend
+from sdpa._compat.compiler import TRACING_TYPES, run_while_tracing
+from sdpa._core.broadcasts import pad_columns
+from sdpa._core.dropout import ensure_seed
+from sdpa._core.layout import in_order_of
+from sdpa._core.options import DIFFERENTIABLE
+from sdpa._core.problem import Problem, Result
+from sdpa._core.softmax import Softmax, Upstream
+from sdpa._ops.pair import OperatorPair
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, *TRACING_TYPES)
+
+# The tensor subclasses that the operators take, by name, and what registers their rules. A higher
+# layer fills this in, and pays for importing a subclass only once a call holds one.
+SUBCLASS_RULES: dict[str, Callable[[], object]] = {}
+
+
+class KernelBackend(Backend):
+    # The head dims that the kernels take, rising. Others are padded. None is any.
+    head_dims: tuple[int, ...] | None = None
+    # Whether the kernels need the value dim to equal the key dim. The smaller is then padded.
+    equal_head_dims = False
+
+    def __init__(self, name: str, options: tuple[str, ...], operators: OperatorPair) -> None:
+        super().__init__(name, options)
+        self.operators = operators
+
+    def limit(self, problem: Problem, is_forced: bool) -> str | None:
+        for name in DIFFERENTIABLE:
+            tensor = getattr(problem, name)
+            is_plain = tensor is None or type(tensor) in _PLAIN_TYPES
+            if not (is_plain or _load_rules(type(tensor).__name__)):
+                return f"takes no tensor subclass, got {type(tensor).__name__}"
+        if problem.is_nested():
+            return "takes no nested tensors"
+        slopes = problem.alibi_slopes
+        if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+            return "has no gradient for alibi_slopes"
+        is_indirect = problem.block_table is not None or problem.cache_index is not None
+        if is_indirect and problem.needs_grad():
+            return "has no gradients with block_table or cache_index"
+        if self.head_dims is not None:
+            dim = max(problem.key.shape[3], problem.value.shape[3])
+            if dim > self.head_dims[-1]:
+                return f"takes head dims up to {self.head_dims[-1]}, got {dim}"
+        return None
+
+    def run(self, problem: Problem) -> Result:
+        out, row_max, row_sum = self.forward(problem)
+        return out, row_max + row_sum.log() if problem.return_lse else None
+
+    def forward(self, problem: Problem) -> Softmax:
+        if problem.dropout_p:
+            ensure_seed(problem)
+        if not self.pads(problem):
+            return self.operators.call_forward(problem)
+        out, row_max, row_sum = self.operators.call_forward(self._padded(problem))
+        out = in_order_of(problem.query, out[..., : problem.value.shape[3]])
+        return Softmax(out, row_max, row_sum)
+
+    def backward(
+        self, problem: Problem, upstream: Upstream, needs_mask_grad: bool = False
+    ) -> list[Tensor]:
+        padded = self._padded(problem)
+        grad_out, grad_lse, out, row_max, row_sum = upstream
+        grad_out, out = (pad_columns(each, padded.value.shape[3]) for each in (grad_out, out))
+        upstream = Upstream(grad_out, grad_lse, out, row_max.contiguous(), row_sum.contiguous())
+        *grads, grad_mask, _ = self.operators.call_backward(padded, upstream, needs_mask_grad)
+        inputs = (problem.query, problem.key, problem.value)
+        grads = [grad[..., : tensor.shape[3]] for grad, tensor in zip(grads, inputs, strict=True)]
+        return [*grads, grad_mask] if needs_mask_grad else grads
+
+    def pads(self, problem: Problem) -> bool:
+        if self.head_dims is None:
+            return False
+        return self._padded_dims(problem) != [problem.key.shape[3], problem.value.shape[3]]
+
+    def _padded_dims(self, problem: Problem) -> list[int]:
+        """The key dim and value dim at which the kernels take `problem`."""
+        dims = [problem.key.shape[3], problem.value.shape[3]]
+        if self.head_dims is None:
+            return dims
+        needed = [max(dims)] * 2 if self.equal_head_dims else dims
+        return [min([size for size in self.head_dims if size >= need]) for need in needed]
+
+    def _padded(self, problem: Problem) -> Problem:
+        """Zeros change no score, and only add columns to the output."""
+        dim, value_dim = self._padded_dims(problem)
+        query, key = pad_columns(problem.query, dim), pad_columns(problem.key, dim)
+        return replace(problem, query=query, key=key, value=pad_columns(problem.value, value_dim))
+
+
+@run_while_tracing
+def _load_rules(subclass: str) -> bool:
+    """Whether the operators take tensors of this type."""
+    load = SUBCLASS_RULES.get(subclass)
+    if load is not None:
+        load()
+    return load is not None

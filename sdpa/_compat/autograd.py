@@ -1,0 +1,65 @@
+"""Stepping below autograd and back up, and asking where a backward pass has got to."""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa._compat.probes import Feature, optional
+
+OUTSIDE_BACKWARD = -1
+
+_BelowAutograd = optional("torch:_C._AutoDispatchBelowAutograd", None)
+
+_IN_KERNELS = Feature("differentiating the formula inside an operator")
+_SetExcluded = _IN_KERNELS.needs("torch:_C._SetExcludeDispatchKeyGuard")
+_AUTOGRAD_KEY = _IN_KERNELS.needs("torch:_C.DispatchKey.AutogradFunctionality")
+
+# Without these, checkpointed code is recomputed under the settings that hold during backward.
+RECOMPUTATION = Feature("recomputing with the settings of forward")
+backward_id = RECOMPUTATION.needs("torch:_C._current_graph_task_id", lambda: OUTSIDE_BACKWARD)
+next_node_number = RECOMPUTATION.needs("torch:autograd._get_sequence_nr", lambda: 0)
+_running_node = RECOMPUTATION.needs("torch:_C._current_autograd_node")
+RECOMPUTATION.needs("torch:autograd.graph.Node._sequence_nr")
+_saving_hooks = RECOMPUTATION.needs(
+    "torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None
+)
+_ForeignThread = RECOMPUTATION.needs("threading:_DummyThread")
+
+# A copy that shares its memory until either side is written.
+lazy_clone: Callable[[Tensor], Tensor] | None = optional("torch:_lazy_clone", None)
+
+
+def call_below_autograd(operator: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:
+    """An operator's results, without a visit to its Autograd kernel."""
+    if _BelowAutograd is not None:
+        with _BelowAutograd():
+            return operator(*arguments)
+    with torch.inference_mode():
+        results = operator(*arguments)
+    return tuple(result.clone() for result in results)  # Autograd may save these.
+
+
+def autograd_inside_kernel() -> AbstractContextManager[None]:
+    """Switches autograd back on, which the dispatcher has switched off below its key."""
+    _IN_KERNELS.require()
+    return _SetExcluded(_AUTOGRAD_KEY, False)
+
+
+def running_node_number() -> int | None:
+    """That of the node whose backward this thread is in. A thread numbers its nodes in order."""
+    node = _running_node() if RECOMPUTATION.why_not is None else None
+    return None if node is None else node._sequence_nr()
+
+
+def is_device_thread() -> bool:
+    """Whether this is a thread of autograd's, which runs the nodes of the one in `backward()`."""
+    return isinstance(threading.current_thread(), _ForeignThread)
+
+
+def is_inside_checkpoint() -> bool:
+    hooks = _saving_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -1,0 +1,44 @@
+"""PyTorch's private operators, and what it does not tell in public about its own attention."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa._compat.probes import optional
+
+# A `torch._ops.OpOverload`, such as `torch.ops.sdpa.attention_forward.default`.
+Operator = Any
+
+_ATEN = "torch:ops.aten"
+
+# A route whose operator is None is left out.
+MULTI_HEAD_ATTENTION = optional(f"{_ATEN}._native_multi_head_attention.default", None)
+VARLEN_FORWARD = optional(f"{_ATEN}._flash_attention_forward.default", None)
+VARLEN_BACKWARD = optional(f"{_ATEN}._flash_attention_backward.default", None)
+VARLEN_FORWARD_INTO = optional(f"{_ATEN}._flash_attention_forward_no_dropout_inplace.default", None)
+_FUSED_ON_CPU = optional(f"{_ATEN}._scaled_dot_product_flash_attention_for_cpu.default", None)
+
+# The values of `SDPBackend`, most preferred first.
+kernel_priorities: Callable[[], list[int]] = optional("torch:_C._get_sdp_priority_order", list)
+chosen_kernel = optional("torch:_fused_sdp_choice", lambda *_, **__: None)
+has_float16_tiles = optional("torch:cpu._is_amx_fp16_supported", lambda: False)
+# Unlike a view, its result may be detached or changed in place in any mode.
+reshape_fresh = optional(f"{_ATEN}._unsafe_view.default", Tensor.view)
+
+
+def direct_call(name: str) -> Callable[..., Any]:
+    """One of our operators, less the Python frame of its `__call__`."""
+    return optional(f"torch:ops.sdpa.{name}.default._op", getattr(torch.ops.sdpa, name).default)
+
+
+def is_lowering_attention() -> bool:
+    """Whether a tracer has been told to break PyTorch's fused attention into core operators."""
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    tracer = tracing and tracing.get_proxy_mode()
+    if not tracer:
+        return False
+    table = getattr(tracer, "decomposition_table", None)  # Some releases keep it in a global.
+    return _FUSED_ON_CPU in (table or getattr(tracing, "CURRENT_DECOMPOSITION_TABLE", ()))

@@ -1,0 +1,35 @@
+"""The shapes, strides and dtypes of the attention operators' results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdpa._core.layout import empty_in_order_of
+from sdpa._core.problem import Problem, accumulation_dtype
+
+
+def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    problem = Problem(*arguments)
+    query, rows = problem.query, problem.query.shape[:3]
+    out = empty_in_order_of(query, (*rows, problem.value.shape[3]), problem.result_dtype())
+    row_max = query.new_empty(rows, dtype=accumulation_dtype(query.dtype))
+    return out, row_max, torch.empty_like(row_max)
+
+
+def fake_backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    row_max: Tensor,
+    row_sum: Tensor,
+    needs_mask_grad: bool,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:
+    problem = Problem(*arguments)
+    inputs = (problem.query, problem.key, problem.value)
+    extras = (problem.mask if needs_mask_grad else None, problem.sinks)
+    return (
+        *[empty_in_order_of(tensor, tensor.shape, problem.result_dtype()) for tensor in inputs],
+        *[row_max.new_empty((0,) if tensor is None else tensor.shape) for tensor in extras],
+    )

@@ -1,0 +1,104 @@
+"""The route of `torch.nn.functional.scaled_dot_product_attention`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend
+
+from sdpa._api.drop_in import TorchCall
+from sdpa._backends.pytorch import TORCH
+from sdpa._compat.compiler import KEYED_CODE, is_fake, never_compiled
+from sdpa._compat.operators import (
+    is_lowering_attention,
+    kernel_priorities,
+)
+from sdpa._dispatch import tally
+from sdpa._dispatch.forcing import forced_name
+from sdpa._dispatch.short_path import try_short_path
+from sdpa._routing.state import routing
+
+_NAME = "scaled_dot_product_attention"
+_FLASH, _MATH = SDPBackend.FLASH_ATTENTION.value, SDPBackend.MATH.value
+
+
+def register(library: torch.library.Library) -> None:
+    """Stands in for PyTorch's decomposition, and so sees a boolean mask while it is still boolean.
+
+    A kernel on the CPU's own key would tell tracers that the operator must not be decomposed.
+    """
+    operator = getattr(torch.ops.aten, _NAME).default
+    native = torch.library.get_kernel(operator, "CPU")
+    library.impl(operator, partial(_route, native), "CompositeImplicitAutograd", with_keyset=True)
+
+
+def why_torch_keeps_calls() -> str | None:
+    """Why `sdpa_kernel` rules out routing a call here. We count as its flash backend."""
+    if not cuda.flash_sdp_enabled():
+        return "sdpa_kernel leaves out FLASH_ATTENTION"
+    order = kernel_priorities()
+    if order and order.index(_MATH) < order.index(_FLASH) and cuda.math_sdp_enabled():
+        return "sdpa_kernel puts MATH first"
+    return None
+
+
+@never_compiled
+def _route(
+    native: Any,
+    keyset: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if not (routing.takes_call() and (query.is_cpu or query.is_cuda)) or query.is_nested:
+        return native.call_boxed(keyset, *arguments, scale=scale, enable_gqa=enable_gqa)
+
+    reason = why_torch_keeps_calls()
+    if reason is None:
+        out = try_short_path(*arguments, scale, enable_gqa, False)
+        if out is not None:
+            return out
+        reason = _why_tracer_keeps_call(query) or _why_context_parallel(query, key)
+    kind: Callable[[], tally.Kind]
+    if reason is not None:
+        kind = partial(tally.Kind, TORCH.name, _NAME, reason)
+    else:
+        try:
+            call = TorchCall(*arguments, scale, enable_gqa)
+        except RuntimeError as refusal:
+            if forced_name() not in (None, TORCH.name):
+                raise
+            # PyTorch takes more than we do, and words its own errors.
+            kind = partial(tally.Kind, TORCH.name, _NAME, str(refusal))
+        else:
+            if call.plan.backend is not TORCH:  # Its `run` would come back here.
+                return call.run()
+            kind = call.plan.kind
+    with tally.counting(kind, query, key):
+        return native.call_boxed(keyset, *arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def _why_tracer_keeps_call(query: Tensor) -> str | None:
+    if is_lowering_attention() or (type(query) is not Tensor and torch.compiler.is_exporting()):
+        return "the program is being lowered to PyTorch's own operators"
+    return KEYED_CODE.why_not if KEYED_CODE.why_not and is_fake(query) else None
+
+
+def _why_context_parallel(query: Tensor, key: Tensor) -> str | None:
+    """PyTorch's `context_parallel` passes reordered shards, which only its own kernels undo."""
+    for tensor in (query, key):
+        if type(tensor) is not Tensor:
+            for placement in getattr(tensor, "placements", ()):
+                if placement.is_shard(tensor.dim() - 2):
+                    return "PyTorch keeps DTensors that are sharded by length"
+    return None

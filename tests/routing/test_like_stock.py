@@ -1,0 +1,60 @@
+"""A program that works on stock PyTorch works under `activate()`, and gives the same results."""
+
+import threading
+import warnings
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+
+import sdpa
+from sdpa._backends.cpu import CPU
+from tests.support.compare import F32, F64, assert_close
+from tests.support.random_programs import Program
+
+PROGRAMS_PER_PART = 250
+
+
+@contextmanager
+def another_thread():
+    """Snapshots are then real copies."""
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def works_on_stock_and_agrees(program):
+    try:
+        wants = program.run(nullcontext)
+    except (RuntimeError, IndexError, TypeError, AssertionError):
+        return False
+    results = program.run(sdpa.activate)
+    assert len(results) == len(wants)
+    for index, (got, want) in enumerate(zip(results, wants, strict=True)):
+        assert (got.dtype, got.requires_grad) == (want.dtype, want.requires_grad)
+        # A float32 mask beside float64 inputs has a gradient of its own precision.
+        precision = F32 if (program.precision, got.dtype) == (F64, F32) else program.precision
+        assert_close(got, want, precision, f"result {index}")
+    return True
+
+
+@pytest.mark.parametrize(
+    "part", [*range(8), *[pytest.param(part, marks=pytest.mark.slow) for part in range(8, 80)]]
+)
+def test_random_programs(part):
+    compared = 0
+    spy = mock.patch.object(CPU, "run", wraps=CPU.run)
+    with spy as kernel, another_thread() if part % 2 else nullcontext(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for seed in range(part * PROGRAMS_PER_PART, (part + 1) * PROGRAMS_PER_PART):
+            program = Program(seed)
+            try:
+                compared += works_on_stock_and_agrees(program)
+            except Exception as error:
+                raise AssertionError(f"{program}") from error
+    assert compared > PROGRAMS_PER_PART / 2 and kernel.call_count > PROGRAMS_PER_PART / 4
