@@ -23,7 +23,7 @@ RECOMPUTATION = Feature("recomputing with the settings of forward")
 backward_id = RECOMPUTATION.needs("torch:_C._current_graph_task_id", lambda: OUTSIDE_BACKWARD)
 next_node_number = RECOMPUTATION.needs("torch:autograd._get_sequence_nr", lambda: 0)
 _running_node = RECOMPUTATION.needs("torch:_C._current_autograd_node")
-RECOMPUTATION.needs("torch:autograd.graph.Node._sequence_nr")
+RECOMPUTATION.needs("torch:_C._functions.AddBackward0._sequence_nr")
 _saving_hooks = RECOMPUTATION.needs(
     "torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None
 )

@@ -8,6 +8,7 @@ is a view. Halving also bounds the gradient of shared keys, which a kernel write
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -50,7 +51,9 @@ class Halves:
     """Two problems whose results join along `dim`. They differ only in their tensors."""
 
     first: "Folded"
-    second: "Folded"
+    second: Problem
+    # Put off until the first has run. Backward then sums each half's gradients before the next.
+    fold_second: Callable[[Problem], "Folded"]
     dim: int
     query: Tensor  # Of both together.
 
@@ -60,8 +63,8 @@ class Halves:
 
     def run(self, run: Run) -> Result:
         out, lse = self.first.run(run)
-        self.second.problem.seed = self.first.problem.seed  # One draw, as for a whole problem.
-        other_out, other_lse = self.second.run(run)
+        self.second.seed = self.first.problem.seed  # One draw, as for a whole problem.
+        other_out, other_lse = self.fold_second(self.second).run(run)
         out = torch.cat([out, other_out], self.dim)
         if out.dim() == 4:
             out = in_order_of(self.query, out)
@@ -163,8 +166,8 @@ def _halve(problem: Problem, lead: Shape, allowance: int) -> Halves:
             )
             setattr(halves[0], name, parts[0])
             setattr(halves[1], name, parts[1])
-    first, second = [
-        _fold(half, (*lead[:dim], size, *lead[dim + 1 :]), allowance)
-        for half, size in zip(halves, sizes, strict=True)
-    ]
-    return Halves(first, second, dim, problem.query)
+    first_lead, second_lead = [(*lead[:dim], size, *lead[dim + 1 :]) for size in sizes]
+    fold_second = partial(_fold, lead=second_lead, allowance=allowance)
+    return Halves(
+        _fold(halves[0], first_lead, allowance), halves[1], fold_second, dim, problem.query
+    )

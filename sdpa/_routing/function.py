@@ -16,6 +16,7 @@ from sdpa._compat.operators import (
     is_lowering_attention,
     kernel_priorities,
 )
+from sdpa._core.symbolic import always
 from sdpa._dispatch import tally
 from sdpa._dispatch.forcing import forced_name
 from sdpa._dispatch.short_path import try_short_path
@@ -68,7 +69,11 @@ def _route(
         out = try_short_path(*arguments, scale, enable_gqa, False)
         if out is not None:
             return out
-        reason = _why_tracer_keeps_call(query) or _why_context_parallel(query, key)
+        reason = (
+            _why_tracer_keeps_call(query)
+            or _why_context_parallel(query, key)
+            or _why_empty(query, key, value)
+        )
     kind: Callable[[], tally.Kind]
     if reason is not None:
         kind = partial(tally.Kind, TORCH.name, _NAME, reason)
@@ -92,6 +97,11 @@ def _why_tracer_keeps_call(query: Tensor) -> str | None:
     if is_lowering_attention() or (type(query) is not Tensor and torch.compiler.is_exporting()):
         return "the program is being lowered to PyTorch's own operators"
     return KEYED_CODE.why_not if KEYED_CODE.why_not and is_fake(query) else None
+
+
+def _why_empty(*inputs: Tensor) -> str | None:
+    """There is no work to speed up, and PyTorch has its own rules for the result's shape."""
+    return "an input is empty" if any(always(each.numel() == 0) for each in inputs) else None
 
 
 def _why_context_parallel(query: Tensor, key: Tensor) -> str | None:

@@ -1,8 +1,11 @@
 """Hooks see every transfer, and cannot harm a step."""
 
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
+import pytest
 import torch.distributed as dist
 
 from sdpa.distributed import (
@@ -91,3 +94,33 @@ def test_a_backlog_is_bounded_and_failures_are_logged(caplog):
     courier.start()
     assert courier.drain(PATIENCE) and seen == [0, 1]
     assert caplog.text.count("dropping events") == 1 and "ZeroDivisionError" in caplog.text
+
+
+EXITING = """
+import sys, threading, time, torch
+from sdpa.distributed._communication import hooks
+
+big, small = torch.rand(1500, 1500), torch.rand(64, 64)
+def endless(_):
+    while True:
+        small @ small
+work = {
+    "busy": lambda _: [big @ big for _ in range(50)],
+    "endless": endless,
+    "napping": lambda _: [(time.sleep(0.05), small @ small) for _ in range(1000)],
+    "stuck": lambda _: threading.Event().wait(),
+}
+hooks.register_collective_end_hook(lambda event: print(event, flush=True))
+hooks.register_collective_end_hook(work[sys.argv[1]])
+for event in range(100):
+    hooks.announce(hooks.end_hooks, event)
+"""
+
+
+@pytest.mark.parametrize("hook", ["busy", "endless", "napping", "stuck"])
+def test_no_hook_spoils_the_exit(hook, request):
+    command = [sys.executable, "-c", EXITING, hook]
+    done = subprocess.run(
+        command, cwd=request.config.rootpath, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert (done.returncode, done.stderr) == (0, "") and done.stdout.startswith("0\n")

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -14,13 +13,7 @@ from sdpa.distributed import TensorParallelAttention, ring_attention, shard
 from tests.support.compare import leaf, randn
 from tests.support.distributed.checks import FORMS, on_ranks
 from tests.support.inputs import qkv
-
-
-def peak_tensor_bytes(work):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+from tests.support.spying import peak_tensor_bytes
 
 
 def resident_bytes():
@@ -29,22 +22,28 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
-@on_ranks(5)
+@on_ranks(6)
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_ranks_peak_depends_only_on_its_shard(ranks, causal):
-    """So at a given length it falls as 1 / ranks. Four are the fewest to fill every buffer."""
-    inputs, four = [leaf(tensor) for tensor in qkv(256, 256, 64)], dist.new_group([0, 1, 2, 3])
+    """So at a given length it falls as 1 / ranks.
 
-    def peak(group, causal):
+    Under a causal mask a rank holds less near either end of the ring, and five ranks are the fewest
+    to fill every buffer. So a sixth joins in the middle, where it leaves the others' places alone.
+    """
+    inputs, others = [leaf(tensor) for tensor in qkv(256, 256, 64)], [0, 1, 3, 4, 5]
+    five = dist.new_group(others)
+
+    def peak(group):
         def step():
             torch.autograd.grad(ring_attention(*inputs, causal=causal, group=group).sum(), inputs)
 
         return peak_tensor_bytes(step)
 
-    with_five = peak(None, causal)
-    assert with_five < 16 * inputs[0].nbytes
-    if dist.get_rank() < 4:
-        assert with_five <= 1.05 * peak(four, causal=False)
+    with_six, with_five = peak(None), peak(five) if dist.get_rank() in others else 0
+    highest = torch.tensor(with_five)
+    dist.all_reduce(highest, dist.ReduceOp.MAX)
+    assert with_six < 16 * inputs[0].nbytes
+    assert with_six <= 1.05 * (with_five or highest)
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")

@@ -107,7 +107,10 @@ def test_wheel_is_abi3_and_installs_one_import_name(wheel):
 
 @pytest.mark.parametrize("release", TORCH_RELEASES)
 def test_one_wheel_runs_on_every_torch(wheel, release, tmp_path):
-    assert release in install_and_check(python_with_torch(release), wheel, tmp_path)
+    python = python_with_torch(release)
+    assert release in install_and_check(python, wheel, tmp_path)
+    script = ROOT / "tests" / "support" / "every_feature.py"
+    run(python, script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
 
 
 def test_git_url_installs_with_only_the_declared_build_requirements(repository, tmp_path):

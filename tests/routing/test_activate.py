@@ -53,6 +53,7 @@ def behaviour():
         results = [each.tolist() for each in (attend(*fused), attend(*unfused), layer(tokens))]
         return results, make_fx(attend)(*fused).code, calls
 
+behaviour()  # The tracer sets itself up.
 before = behaviour()
 with warnings.catch_warnings():
     warnings.simplefilter("error")
@@ -149,7 +150,7 @@ def test_a_block_inside_a_checkpoint_keeps_its_extent(reentrant):
 
 
 def test_pytorch_serves_what_we_refuse_unless_a_backend_is_forced():
-    inputs, mask = qkv(), torch.ones(7, 9).to_sparse()
+    inputs, mask = qkv(lead=(3,)), torch.ones(7, 9).to_sparse()
     want = F.scaled_dot_product_attention(*inputs, dropout_p=-0.5)
     with sdpa.activate():
         assert torch.equal(F.scaled_dot_product_attention(*inputs, dropout_p=-0.5), want)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
@@ -20,7 +21,7 @@ CONTEXTS = {
     "inference_mode": torch.inference_mode,
     "autocast": lambda: torch.autocast("cpu", BF16),
     "math only": lambda: sdpa_kernel(SDPBackend.MATH),
-    "saving elsewhere": torch.autograd.graph.save_on_cpu,
+    "offloading": lambda: saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x),
     "default device": lambda: torch.device("cpu"),
 }
 ORIGINS = (
@@ -52,7 +53,10 @@ class Program:
             "enable_gqa": draw.random() < 0.25,
         }
         self.shapes = self._draw_shapes()
-        self.mask_dtype = draw.choice([torch.bool, torch.bool, self.dtype, F32])
+        # PyTorch's fused kernel misreads a float32 mask beside float64.
+        self.mask_dtype = draw.choice(
+            [torch.bool, torch.bool, self.dtype, torch.promote_types(self.dtype, F32)]
+        )
         self.origins = {role: draw.choice(ORIGINS) for role in self.shapes}
         self.transposed = [role for role in self.shapes if draw.random() < 0.1]
         self.learned = [role for role in self.shapes if draw.random() < 0.6]
@@ -99,7 +103,9 @@ class Program:
             out = self._attend(tensors)
             for role in self.changed:
                 self._change(out if role == "out" else tensors[role])
-        gradients = self._finish(out)
+        # PyTorch asks for the same choice of kernels when a checkpoint is recomputed.
+        with CONTEXTS["math only"]() if "math only" in self.contexts else ExitStack():
+            gradients = self._finish(out)
         return [out, *tensors.values(), *map(torch.tensor, self._arrays), *gradients]
 
     def _make(self, role):
@@ -135,7 +141,7 @@ class Program:
         if self.call in ("checkpoint", "reentrant"):
             return checkpoint(attend, *inputs, use_reentrant=self.call == "reentrant")
         if self.call == "func.grad":
-            return torch.func.grad(lambda query: attend(query, *others).sin().sum())(query)
+            return torch.func.grad(lambda query: attend(query, *others).sin().sum())(query).clone()
         if self.call == "vmap":
             return torch.func.vmap(lambda q: attend(q, *others), randomness="same")(query[None])[0]
         if self.call == "dual":

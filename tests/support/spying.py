@@ -1,6 +1,7 @@
-"""What the tests of the Python layer share."""
+"""Small calls, and what they do: the operators that run, and the memory that they take."""
 
 from contextlib import contextmanager
+from itertools import accumulate
 
 import torch
 
@@ -20,6 +21,13 @@ def operator_calls():
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         yield calls
     calls += [(event.name, event.input_shapes) for event in profile.function_events]
+
+
+def peak_tensor_bytes(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 def names(calls):

@@ -1,0 +1,167 @@
+"""Uses each feature that leans on private names of torch, and checks its results.
+
+As a script, it checks an installation that has nothing but the library's own dependencies.
+"""
+
+import os
+import runpy
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+formula = runpy.run_path(str(Path(__file__).with_name("oracle.py")))["attention"]
+FORWARD = "sdpa::attention_forward"
+
+
+def exact(*inputs, **options):
+    return formula(*inputs, **options).to(inputs[0].dtype)
+
+
+def check(attend, want=exact, shape=(2, 2, 20, 8)):
+    """Compares the output and the gradients, and the output where none is wanted."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for _ in range(3)]
+
+    def results(function):
+        for tensor in inputs:
+            tensor.grad = None
+        out = function(*inputs)
+        out.sin().sum().backward()
+        return out, [tensor.grad for tensor in inputs], function(*[x.detach() for x in inputs])
+
+    torch.testing.assert_close(results(attend), results(want), rtol=1e-4, atol=1e-5)
+
+
+def operators_of(work):
+    with torch.profiler.profile() as profile:
+        work()
+    return {event.name for event in profile.events()}
+
+
+def attention(sdpa):
+    with sdpa.backend("cpu"):
+        check(sdpa.scaled_dot_product_attention)
+        check(sdpa.scaled_dot_product_attention, shape=(2, 20, 8))
+        check(lambda *x: sdpa.attention(*x, softcap=2.0), lambda *x: exact(*x, softcap=2.0))
+
+
+def transforms(sdpa):
+    def tangent(attend):
+        return lambda *x: torch.func.jvp(attend, x, x)[1]
+
+    def gradient(attend):
+        return torch.func.grad(lambda *x: attend(*x).sin().sum())
+
+    for transform in (torch.func.vmap, tangent, gradient):
+        check(transform(sdpa.attention), transform(exact))
+
+
+def routing(sdpa):
+    def residual(attend):
+        return lambda query, *others: (hidden := query * 1).add_(attend(hidden, *others))
+
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    tokens = torch.randn(2, 100, 16)
+    with torch.no_grad():
+        want = layer(tokens)
+    with sdpa.activate():
+        assert FORWARD in operators_of(lambda: check(F.scaled_dot_product_attention))
+        check(residual(F.scaled_dot_product_attention), lambda *x: x[0] + exact(*x), (2, 20, 8))
+        with torch.no_grad():
+            torch.testing.assert_close(layer(tokens), want)
+
+
+def checkpointing(sdpa):
+    for reentrant in (False, True):
+
+        def recomputed(*inputs, reentrant=reentrant):
+            return checkpoint(F.scaled_dot_product_attention, *inputs, use_reentrant=reentrant)
+
+        with sdpa.activate(), sdpa.backend("cpu"):
+            check(recomputed)
+
+
+def checkpointing_after_the_block(sdpa):
+    def recomputed(*inputs):
+        with sdpa.activate(), sdpa.backend("reference"):
+            return checkpoint(F.scaled_dot_product_attention, *inputs, use_reentrant=False)
+
+    check(recomputed)
+
+
+def compiling(sdpa, backend="aot_eager"):
+    """Returns whether the compiled code ran our kernel while activated, and while not."""
+    torch.compiler.reset()
+    check(torch.compile(sdpa.attention, backend=backend))
+    stock = torch.compile(lambda *x: F.scaled_dot_product_attention(*x), backend=backend)
+    routed = []
+    for switch in (sdpa.activate, sdpa.deactivate):
+        switch()
+        check(stock)
+        routed.append(FORWARD in operators_of(lambda: check(stock)))
+    return routed
+
+
+def lowering(sdpa):
+    class Stock(torch.nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(2, 2, 20, 8)
+    with sdpa.activate():
+        program = torch.export.export(Stock(), (x,)).run_decompositions()
+    assert "attention" not in " ".join(str(node.target) for node in program.graph.nodes)
+    torch.testing.assert_close(program.module()(x), exact(x, x, x))
+
+
+def graphs(sdpa):
+    step, x = sdpa.graphed(lambda x: sdpa.attention(x, x, x)), torch.randn(1, 2, 5, 8)
+    for _ in range(3):
+        torch.testing.assert_close(step(x), exact(x, x, x))
+
+
+def ring(sdpa, rank=0, ranks=1, folder=None):
+    def attend(*inputs):
+        shards = [sdpa.distributed.shard(x, 2) for x in inputs]
+        return sdpa.distributed.unshard(sdpa.distributed.ring_attention(*shards, causal=True), 2)
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as own:
+        dist.init_process_group(
+            "gloo", f"file://{folder or own}/store", rank=rank, world_size=ranks
+        )
+        try:
+            for backend in ("cpu", "reference"):
+                with sdpa.backend(backend):
+                    check(attend, lambda *x: exact(*x, causal=True))
+        finally:
+            dist.destroy_process_group()
+
+
+def _ring_rank(rank, ranks, folder):
+    import sdpa
+
+    ring(sdpa, rank, ranks, folder)
+
+
+if __name__ == "__main__":
+    import sdpa
+
+    for feature in (
+        attention,
+        transforms,
+        routing,
+        checkpointing,
+        checkpointing_after_the_block,
+        lowering,
+        graphs,
+    ):
+        feature(sdpa)
+    for compiler in ("aot_eager", "inductor"):
+        assert compiling(sdpa, compiler) == [True, False]
+    with tempfile.TemporaryDirectory() as store:
+        torch.multiprocessing.spawn(_ring_rank, (2, store), nprocs=2)
