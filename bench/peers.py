@@ -30,7 +30,7 @@ def _pytorch(workload: Workload, inputs: Inputs) -> Step:
     return workload.step(torch.nn.functional.scaled_dot_product_attention, inputs)
 
 
-def _require_plain_forward(workload: Workload) -> None:
+def _require_basic_forward(workload: Workload) -> None:
     if workload.training:
         raise Unsupported("no backward")
     if workload.mask or workload.dropout_p:
@@ -59,7 +59,7 @@ def _causal_blocks(length: int, block: int = 128) -> BlockMask:
 
 
 def _flex(workload: Workload, inputs: Inputs) -> Step:
-    _require_plain_forward(workload)
+    _require_basic_forward(workload)
     blocks = _causal_blocks(workload.rows) if workload.causal else None
     attend = _compiled_flex()
     return lambda: (attend(*inputs[:3], block_mask=blocks, enable_gqa=workload.grouped),)
@@ -103,7 +103,7 @@ def _onnxruntime(workload: Workload, inputs: Inputs) -> Step:
 
     The second also appends to a cache in place, so it decodes.
     """
-    _require_plain_forward(workload)
+    _require_basic_forward(workload)
     query, key, value = inputs[:3]
     if workload.dtype == "bfloat16":
         raise Unsupported("no bfloat16")
@@ -150,7 +150,7 @@ def _openvino(workload: Workload, inputs: Inputs) -> Step:
 
     It takes no strides, so it gets its inputs already copied into heads-first order.
     """
-    _require_plain_forward(workload)
+    _require_basic_forward(workload)
     if workload.cached:
         raise Unsupported("decodes only in a stateful model")
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <memory>
 
-#include "bindings/call.h"
+#include "bindings/boxed.h"
 #include "bindings/thread_pool.h"
 #include "cpu/kernels.h"
 
@@ -32,15 +32,16 @@ std::unique_ptr<double[]> scratch_statistics(ForwardParams& params) {
   return scratch;
 }
 
-OptionalTensor short_forward(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
-                             bool causal, bool grouped, std::optional<double> scale,
-                             bool bottom_right) {
-  AttentionArguments arguments{std::move(query), std::move(key), std::move(value)};
-  arguments.mask = std::move(mask);
-  if (!in_op_layout(arguments, grouped)) return std::nullopt;
+OptionalTensor short_forward(StackReader stack) {
+  AttentionArguments arguments{stack.take<Tensor>(), stack.take<Tensor>(), stack.take<Tensor>()};
+  arguments.mask = stack.take<OptionalTensor>();
+  const auto scale = stack.take<std::optional<double>>();
+  if (!in_op_layout(arguments, stack.take<bool>())) return std::nullopt;
   arguments.scale = scale ? *scale : 1 / std::sqrt(std::max<int64_t>(arguments.query.size(3), 1));
-  arguments.window_right = causal ? 0 : -1;
-  arguments.bottom_right = bottom_right;
+  arguments.window_right = stack.take<int64_t>();
+  arguments.window_left = stack.take<int64_t>();
+  arguments.bottom_right = stack.take<bool>();
+  arguments.softcap = stack.take<double>();
 
   ForwardParams params;
   Tensor out = Call(kCpuKernels, arguments, params).allocate_out(params);
@@ -50,11 +51,7 @@ OptionalTensor short_forward(Tensor query, Tensor key, Tensor value, OptionalTen
 }
 
 void boxed_short_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  using torch::stable::detail::to;
-  stack[0] = torch::stable::detail::from(
-      short_forward(to<Tensor>(stack[0]), to<Tensor>(stack[1]), to<Tensor>(stack[2]),
-                    to<OptionalTensor>(stack[3]), to<bool>(stack[4]), to<bool>(stack[5]),
-                    to<std::optional<double>>(stack[6]), to<bool>(stack[7])));
+  stack[0] = torch::stable::detail::from(short_forward(StackReader(stack)));
 }
 
 }  // namespace
@@ -63,8 +60,9 @@ void boxed_short_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /
 // broadcasting.
 STABLE_TORCH_LIBRARY_FRAGMENT(sdpa, library) {
   library.def(
-      "_short_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, "
-      "bool grouped, float? scale, bool bottom_right) -> Tensor?");
+      "_short_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, "
+      "bool grouped, int window_right, int window_left, bool bottom_right, float softcap) -> "
+      "Tensor?");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sdpa, CPU, library) {

@@ -15,6 +15,7 @@ from sdpa._dispatch.short_path import try_short_path
 Window = tuple[int | None, int | None]
 Align = Literal["bottom_right", "top_left"]
 _ALIGNS = ("bottom_right", "top_left")
+_NO_WINDOW = (UNBOUNDED, UNBOUNDED)
 
 
 @overload
@@ -60,31 +61,23 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
         return_lse: Also returns each row's differentiable log-sum-exp, `(..., heads, length)`.
     """
     # Any of these rules out the short path. A new option goes here.
-    extras: dict[str, Any]
-    extras = {"window": window, "softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    extras: dict[str, Any] = {"alibi_slopes": alibi_slopes, "sinks": sinks}
     for extra in extras.values():
         if extra is not None:
             break
     else:
         if align in _ALIGNS and not return_lse:
-            is_bottom_right = align == "bottom_right"
+            left, right = _NO_WINDOW if window is None else _window_sides(window)
             out = try_short_path(
-                query, key, value, mask, dropout_p, causal, scale, True, is_bottom_right
-            )
+                query, key, value, mask, dropout_p, scale, True, 0 if causal else right, left,
+                align == "bottom_right", 0.0 if softcap is None else softcap,
+            )  # fmt: skip
             if out is not None:
                 return out
     problem = attention_problem(
-        query,
-        key,
-        value,
-        mask=mask,
-        causal=causal,
-        align=align,
-        scale=scale,
-        dropout_p=dropout_p,
-        return_lse=return_lse,
-        **extras,
-    )
+        query, key, value, mask, causal, window, align, scale, dropout_p, return_lse,
+        softcap=softcap, **extras,
+    )  # fmt: skip
     out, lse = attend(problem)
     return out if lse is None else (out, lse)
 
@@ -93,35 +86,39 @@ def attention_problem(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    *,
+    mask: Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     align: Align = "bottom_right",
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
     **same_names: Any,
 ) -> Problem:
-    """The problem that `attention`'s arguments describe. Most have the same name in both."""
+    """The problem that `attention`'s arguments describe. In `same_names`, None is the default."""
     check_tensors(query, key, value)
     if align not in _ALIGNS:
         raise RuntimeError(f"align must be 'bottom_right' or 'top_left', got {align!r}")
-    left, right = (UNBOUNDED, UNBOUNDED) if window is None else _window_sides(window)
-    problem = Problem(
-        query, key, value, None, None, left, 0 if causal else right, align == "bottom_right"
-    )
-    for name, option in same_names.items():
-        if not (option is None and _DEFAULTS[name] is None):
-            setattr(problem, name, option)
-    if is_causal_bias(problem.mask):
+    if is_causal_bias(mask):
         raise RuntimeError("mask must be a plain tensor, got a CausalBias: use causal and align")
+    left, right = _NO_WINDOW if window is None else _window_sides(window)
+    problem = Problem(
+        query, key, value, scale, mask, left, 0 if causal else right, align == "bottom_right"
+    )
+    problem.dropout_p, problem.return_lse = dropout_p, return_lse
+    for name, option in same_names.items():
+        if option is not None:
+            setattr(problem, name, option)
     return problem
 
 
 def check_option_names(options: dict[str, Any]) -> None:
     for name in options:
-        if name not in _DEFAULTS:
-            raise RuntimeError(f"options must be among {', '.join(_DEFAULTS)}, got {name}")
+        if name not in _KEYWORDS:
+            raise RuntimeError(f"options must be among {', '.join(_KEYWORDS)}, got {name}")
 
 
-_DEFAULTS: dict[str, Any] = attention.__kwdefaults__ or {}
+_KEYWORDS = tuple(attention.__kwdefaults__ or ())
 
 
 def is_causal_bias(mask: object) -> bool:

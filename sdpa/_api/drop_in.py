@@ -13,6 +13,7 @@ from sdpa._backends.pytorch import TORCH
 from sdpa._compat.operators import reshape_fresh
 from sdpa._core.checks import check_tensors, check_ungrouped_heads
 from sdpa._core.folding import Whole
+from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem, Result
 from sdpa._core.snapshots import snapshot
 from sdpa._core.symbolic import always
@@ -35,9 +36,8 @@ def scaled_dot_product_attention(
 
     `attn_mask` and `is_causal` may be given together. A row that sees no key gives zeros.
     """
-    out = try_short_path(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, False
-    )
+    right = 0 if is_causal else UNBOUNDED
+    out = try_short_path(query, key, value, attn_mask, dropout_p, scale, enable_gqa, right)
     if out is not None:
         return out
     arguments = query, key, value, attn_mask, dropout_p, is_causal

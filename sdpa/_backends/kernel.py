@@ -14,6 +14,7 @@ from sdpa._core.layout import in_order_of
 from sdpa._core.options import DIFFERENTIABLE
 from sdpa._core.problem import Problem, Result
 from sdpa._core.softmax import Softmax, Upstream
+from sdpa._ops.autograd import call_forward
 from sdpa._ops.pair import OperatorPair
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, *TRACING_TYPES)
@@ -36,8 +37,9 @@ class KernelBackend(Backend):
     def limit(self, problem: Problem, is_forced: bool) -> str | None:
         for name in DIFFERENTIABLE:
             tensor = getattr(problem, name)
-            is_plain = tensor is None or type(tensor) in _PLAIN_TYPES
-            if not (is_plain or _load_rules(type(tensor).__name__)):
+            if not (
+                tensor is None or type(tensor) in _PLAIN_TYPES or _load_rules(type(tensor).__name__)
+            ):
                 return f"takes no tensor subclass, got {type(tensor).__name__}"
         if problem.is_nested():
             return "takes no nested tensors"
@@ -54,17 +56,11 @@ class KernelBackend(Backend):
         return None
 
     def run(self, problem: Problem) -> Result:
-        out, row_max, row_sum = self.forward(problem)
+        out, row_max, row_sum = self._call(problem)
         return out, row_max + row_sum.log() if problem.return_lse else None
 
     def forward(self, problem: Problem) -> Softmax:
-        if problem.dropout_p:
-            ensure_seed(problem)
-        if not self.pads(problem):
-            return self.operators.call_forward(problem)
-        out, row_max, row_sum = self.operators.call_forward(self._padded(problem))
-        out = in_order_of(problem.query, out[..., : problem.value.shape[3]])
-        return Softmax(out, row_max, row_sum)
+        return Softmax(*self._call(problem))
 
     def backward(
         self, problem: Problem, upstream: Upstream, needs_mask_grad: bool = False
@@ -73,15 +69,21 @@ class KernelBackend(Backend):
         grad_out, grad_lse, out, row_max, row_sum = upstream
         grad_out, out = (pad_columns(each, padded.value.shape[3]) for each in (grad_out, out))
         upstream = Upstream(grad_out, grad_lse, out, row_max.contiguous(), row_sum.contiguous())
-        *grads, grad_mask, _ = self.operators.call_backward(padded, upstream, needs_mask_grad)
+        *grads, grad_mask, _ = self.operators.run_backward(padded, upstream, needs_mask_grad)
         inputs = (problem.query, problem.key, problem.value)
         grads = [grad[..., : tensor.shape[3]] for grad, tensor in zip(grads, inputs, strict=True)]
         return [*grads, grad_mask] if needs_mask_grad else grads
 
     def pads(self, problem: Problem) -> bool:
-        if self.head_dims is None:
-            return False
         return self._padded_dims(problem) != [problem.key.shape[3], problem.value.shape[3]]
+
+    def _call(self, problem: Problem) -> tuple[Tensor, ...]:
+        if problem.dropout_p:
+            ensure_seed(problem)
+        if self.head_dims is None or not self.pads(problem):
+            return call_forward(self.operators, problem)
+        out, row_max, row_sum = call_forward(self.operators, self._padded(problem))
+        return in_order_of(problem.query, out[..., : problem.value.shape[3]]), row_max, row_sum
 
     def _padded_dims(self, problem: Problem) -> list[int]:
         """The key dim and value dim at which the kernels take `problem`."""

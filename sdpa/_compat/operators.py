@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sdpa._compat.probes import optional
@@ -28,10 +28,15 @@ has_float16_tiles = optional("torch:cpu._is_amx_fp16_supported", lambda: False)
 # Unlike a view, its result may be detached or changed in place in any mode.
 reshape_fresh = optional(f"{_ATEN}._unsafe_view.default", Tensor.view)
 
+_call_boxed = optional("torch:_C._dispatch_call_boxed", None)
+_any_handle = optional(f"{_ATEN}.relu.default._handle", None)
 
-def direct_call(name: str) -> Callable[..., Any]:
-    """One of our operators, less the Python frame of its `__call__`."""
-    return optional(f"torch:ops.sdpa.{name}.default._op", getattr(torch.ops.sdpa, name).default)
+
+def direct_call(operator: Operator) -> Callable[..., Any]:
+    """`operator`, less its search of every argument for `__torch_function__`."""
+    if _call_boxed is None or _any_handle is None:
+        return operator
+    return partial(_call_boxed, operator._handle)
 
 
 def is_lowering_attention() -> bool:

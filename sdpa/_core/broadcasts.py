@@ -11,16 +11,21 @@ from sdpa._core.transforms import may_differentiate
 
 
 def is_expanded(tensor: Tensor) -> bool:
-    sizes = zip(tensor.shape, tensor.stride(), strict=True)
-    return any(always(stride == 0) and not always(size <= 1) for size, stride in sizes)
+    return bool(_expanded_dims(tensor))
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
     """The view of `tensor` that has size 1 along every dimension of stride 0."""
-    for dim, stride in enumerate(tensor.stride()):
-        if always(stride == 0) and not always(tensor.shape[dim] <= 1):
-            tensor = tensor.narrow(dim, 0, 1)
+    for dim in _expanded_dims(tensor):
+        tensor = tensor.narrow(dim, 0, 1)
     return tensor
+
+
+def _expanded_dims(tensor: Tensor) -> list[int]:
+    if not torch.compiler.is_compiling() and 0 not in tensor.stride():
+        return []
+    steps = enumerate(zip(tensor.shape, tensor.stride(), strict=True))
+    return [dim for dim, (size, step) in steps if always(step == 0) and not always(size <= 1)]
 
 
 def convert(tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:

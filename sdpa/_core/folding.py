@@ -108,7 +108,9 @@ def is_worth_splitting(tensor: Tensor, batch: Shape) -> bool:
 def merge_batch(tensor: Tensor, batch: Shape) -> Tensor:
     """`tensor`, broadcast to `batch` along its first dimensions, and with those merged."""
     inner = tensor.shape[len(batch) :]
-    own = _distinct(tensor) if len(batch) > 1 else tensor
+    if len(batch) == 1:
+        return tensor if tensor.shape[0] == batch[0] else tensor.expand(*batch, *inner)
+    own = _distinct(tensor)
     merged = own.expand(*batch, *[-1] * len(inner)).flatten(0, len(batch) - 1)
     return merged if own is tensor else merged.expand(-1, *inner)
 
@@ -127,7 +129,8 @@ def _fold(problem: Problem, lead: Shape, allowance: int | None) -> Folded:
             own_batch = tensor.shape[: len(batch)]
             is_shared = name not in _INPUTS and math.prod(own_batch) == 1
             setattr(problem, name, merge_batch(tensor, own_batch if is_shared else batch))
-    problem.query = problem.query.expand(-1, heads, -1, -1)
+    if problem.query.shape[1] != heads:
+        problem.query = problem.query.expand(-1, heads, -1, -1)
     return Whole(problem, lead)
 
 

@@ -18,12 +18,14 @@ from sdpa._compat.modes import (
     may_have_tangents,
 )
 from sdpa._compat.operators import direct_call
+from sdpa._core.options import UNBOUNDED
 from sdpa._dispatch import tally
 from sdpa._dispatch.forcing import forced_name
 
+_NAME = "_short_forward"
 _library = torch.library.Library("sdpa", "FRAGMENT")
-_library.impl("_short_forward", torch.library.fallthrough_kernel, "Autograd")
-_call = direct_call("_short_forward")
+_library.impl(_NAME, torch.library.fallthrough_kernel, "Autograd")
+_call = direct_call(getattr(torch.ops.sdpa, _NAME).default)
 
 
 def try_short_path(
@@ -32,10 +34,12 @@ def try_short_path(
     value: Tensor,
     mask: Tensor | None,
     dropout_p: float,
-    causal: bool,
     scale: float | None,
     grouped: bool,
-    bottom_right: bool,
+    window_right: int,
+    window_left: int = UNBOUNDED,
+    bottom_right: bool = False,
+    softcap: float = 0.0,
 ) -> Tensor | None:
     """The output, or None if the call must go the ordinary way. The arguments are unchecked."""
     if (
@@ -43,6 +47,7 @@ def try_short_path(
         or not (type(query) is type(key) is type(value) is Tensor and query.is_cpu)
         or not (mask is None or type(mask) is Tensor)
         or not (scale is None or type(scale) is float)
+        or type(softcap) is not float
         or not (type(dropout_p) in (float, int) and dropout_p == 0)
         or (
             (
@@ -66,6 +71,17 @@ def try_short_path(
     ):
         return None
     try:
-        return _call(query, key, value, mask, causal, grouped, scale, bottom_right)
+        return _call(
+            query,
+            key,
+            value,
+            mask,
+            scale,
+            grouped,
+            window_right,
+            window_left,
+            bottom_right,
+            softcap,
+        )
     except RuntimeError:
         return None  # The ordinary way serves the call, or words the error.

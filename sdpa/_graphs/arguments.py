@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sdpa._compat.graphs import tree_flatten, tree_unflatten
-from sdpa._graphs.memory import is_plain, storage_id
+from sdpa._graphs.memory import is_strided_memory, storage_id
 
 # Values that cannot change after a graph has baked them in.
 CONSTANTS = (type(None), int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
@@ -57,7 +57,7 @@ class Arguments:
         """The one device of all tensors, or None if a graph cannot stand for this call."""
         tensors = self.static + self.copied
         devices = {tensor.device for tensor in tensors}
-        if len(devices) != 1 or not all(map(is_plain, tensors)):
+        if len(devices) != 1 or not all(map(is_strided_memory, tensors)):
             return None
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return None

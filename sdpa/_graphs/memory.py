@@ -29,7 +29,7 @@ class Layout(NamedTuple):
         return tensor.set_(storage, self.offset, self.shape, self.strides)
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_strided_memory(tensor: Tensor) -> bool:
     """Whether a storage and a `Layout` say all about its values."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)

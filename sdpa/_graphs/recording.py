@@ -13,7 +13,7 @@ from sdpa._compat.graphs import tree_leaves, tree_map_only, version_of
 from sdpa._graphs.anomaly import Origins, check_for_nan
 from sdpa._graphs.arguments import CONSTANTS, Arguments
 from sdpa._graphs.capture import Pool, Recorder
-from sdpa._graphs.memory import copies_of, copy_into, is_plain, same_bits, storage_id
+from sdpa._graphs.memory import copies_of, copy_into, is_strided_memory, same_bits, storage_id
 from sdpa._graphs.outputs import Outputs
 
 
@@ -125,7 +125,7 @@ def _can_replay(output: object, device: torch.device) -> bool:
     if not isinstance(output, Tensor):
         return isinstance(output, CONSTANTS)  # Any other object might hide a tensor.
     needs_grad = output.requires_grad and torch.is_grad_enabled()
-    return is_plain(output) and output.device == device and not needs_grad
+    return is_strided_memory(output) and output.device == device and not needs_grad
 
 
 def _mutation_error(name: str) -> RuntimeError:

@@ -1,67 +1,64 @@
-"""A forward and a backward operator with the schemas of docs/ops.md, and how they are called."""
+"""A forward and a backward operator with the schemas of docs/ops.md."""
 
-from itertools import repeat
-from operator import is_, itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sdpa._compat.autograd import call_below_autograd
-from sdpa._compat.modes import may_be_transformed
-from sdpa._compat.operators import Operator
-from sdpa._core.options import ARGUMENTS, NAMES
+from sdpa._compat.operators import Operator, direct_call
 from sdpa._core.problem import Problem
-from sdpa._core.softmax import Softmax, Upstream
-from sdpa._ops.out_of_memory import with_memory_errors
-
-_COMMON = NAMES.index("bottom_right") + 1
-_RARE_DEFAULTS = tuple(each.default for each in ARGUMENTS[_COMMON:])
-_rare_tensors = itemgetter(
-    *[at for at, each in enumerate(ARGUMENTS) if at >= _COMMON and each.is_tensor]
-)
+from sdpa._core.softmax import Upstream
 
 
-class OperatorPair(NamedTuple):
-    forward: Operator
-    backward: Operator
+class OperatorPair:
+    """The operators `<name>_forward` and `<name>_backward`.
 
-    @staticmethod
-    def named(namespace: str, name: str) -> "OperatorPair":
-        """The operators `<name>_forward` and `<name>_backward`."""
+    Both may take `prefix_length` arguments of their own first, such as the name of a group. With
+    `why_only_once`, they have no second derivative.
+    """
+
+    def __init__(
+        self, namespace: str, name: str, prefix_length: int = 0, why_only_once: str | None = None
+    ) -> None:
         ops = getattr(torch.ops, namespace)
-        forward, backward = (getattr(ops, f"{name}_{way}") for way in ("forward", "backward"))
-        return OperatorPair(forward.default, backward.default)
+        self.forward: Operator = getattr(ops, f"{name}_forward").default
+        self.backward: Operator = getattr(ops, f"{name}_backward").default
+        self.prefix_length, self.why_only_once = prefix_length, why_only_once
+        self._direct_forward = direct_call(self.forward)
+        self._direct_backward = direct_call(self.backward)
 
-    def call_forward(self, problem: Problem) -> Softmax:
-        """Differentiable."""
-        if torch.compiler.is_compiling():
-            return Softmax(*self.forward(*problem.arguments()))
-        arguments = _shortened(problem.arguments())
-        # A batched tensor hides that it requires grad.
-        if problem.needs_grad() or may_be_transformed():
-            return Softmax(*with_memory_errors(problem, self.forward, *arguments))
-        # This skips a round trip through Python.
-        return Softmax(*with_memory_errors(problem, call_below_autograd, self.forward, *arguments))
+    def run_forward(self, problem: Problem, *prefix: Any) -> tuple[Tensor, ...]:
+        """`(out, row_max, row_sum)`, unseen by autograd."""
+        try:
+            return call_below_autograd(self._direct_forward, *prefix, *problem.arguments())
+        except RuntimeError as error:
+            _raise_if_out_of_memory(error, problem.query)
+            raise
 
-    def call_backward(
+    def run_backward(
         self, problem: Problem, upstream: Upstream, needs_mask_grad: bool, *prefix: Any
     ) -> tuple[Tensor, ...]:
         inputs = *prefix, *upstream, needs_mask_grad, *problem.arguments()
-        return with_memory_errors(problem, self.backward, *inputs)
+        if torch.compiler.is_compiling():
+            return self.backward(*inputs)
+        try:
+            return self._direct_backward(*inputs)
+        except RuntimeError as error:
+            _raise_if_out_of_memory(error, problem.query)
+            raise
 
 
 def split_backward_inputs(inputs: tuple[Any, ...]) -> tuple[Problem, Upstream, bool]:
-    """What `call_backward` was given."""
+    """What `run_backward` was given."""
     grad_out, grad_lse, out, row_max, row_sum, needs_mask_grad, *arguments = inputs
     return Problem(*arguments), Upstream(grad_out, grad_lse, out, row_max, row_sum), needs_mask_grad
 
 
-def _shortened(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Leaves out the rarer arguments if all have their defaults: each costs time to convert."""
-    has_no_tensor = all(map(is_, _rare_tensors(arguments), repeat(None)))  # `==` on one is slow.
-    return (
-        arguments[:_COMMON]
-        if has_no_tensor and arguments[_COMMON:] == _RARE_DEFAULTS
-        else arguments
-    )
+def _raise_if_out_of_memory(error: RuntimeError, query: Tensor) -> None:
+    """Gives it back the type that callers catch. The stable ABI has only `RuntimeError`."""
+    if str(error).startswith("sdpa: CUDA out of memory."):
+        # After a fault on the device allocations fail too, and a smaller batch would not help.
+        if query.is_cuda and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize(query.device)
+        raise torch.OutOfMemoryError(str(error)) from None

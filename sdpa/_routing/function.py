@@ -16,6 +16,7 @@ from sdpa._compat.operators import (
     is_lowering_attention,
     kernel_priorities,
 )
+from sdpa._core.options import UNBOUNDED
 from sdpa._core.symbolic import always
 from sdpa._dispatch import tally
 from sdpa._dispatch.forcing import forced_name
@@ -66,7 +67,8 @@ def _route(
 
     reason = why_torch_keeps_calls()
     if reason is None:
-        out = try_short_path(*arguments, scale, enable_gqa, False)
+        right = 0 if is_causal else UNBOUNDED
+        out = try_short_path(query, key, value, attn_mask, dropout_p, scale, enable_gqa, right)
         if out is not None:
             return out
         reason = (

@@ -34,7 +34,7 @@ def test_the_profiler_names_each_call_after_its_backend(backend):
 
 def test_no_range_is_opened_while_the_profiler_is_off(monkeypatch):
     monkeypatch.setattr("sdpa._dispatch.plan.profiler_range", None)
-    assert sdpa.attention(*qkv(), softcap=3.0).shape == (2, 3, 7, 8)
+    assert sdpa.attention(*qkv(), sinks=randn(3)).shape == (2, 3, 7, 8)
 
 
 def flops(run):

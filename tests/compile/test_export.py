@@ -65,7 +65,7 @@ def test_another_process_only_has_to_import_sdpa(tmp_path, request):
     )
 
 
-def _plain(query, key, value, bias):
+def _causal(query, key, value, bias):
     return sdpa.attention(query, key, value, causal=True)
 
 
@@ -83,7 +83,7 @@ def _unbatched(query, key, value, bias):
 
 
 STEPS = {
-    _plain: lambda q, k, v, bias: oracle.attention(q, k, v, causal=True),
+    _causal: lambda q, k, v, bias: oracle.attention(q, k, v, causal=True),
     _masked: lambda *tensors: oracle.scaled_dot_product_attention(*tensors, is_causal=True),
     _flash: lambda q, k, v, bias: oracle.attention(q, k, v, causal=True),
     _unbatched: lambda q, k, v, bias: oracle.attention(q[0], k[0], v[0], mask=bias),
@@ -119,7 +119,7 @@ def test_a_key_length_read_from_data(step, strict):
 
 def test_slices_that_disagree_raise_when_the_program_runs():
     free_dims = None, {2: Dim.DYNAMIC}, {2: Dim.DYNAMIC}, None, None
-    program = export(over_filled_part(_plain), cache(9, 5), free_dims).module()
+    program = export(over_filled_part(_causal), cache(9, 5), free_dims).module()
     query, key, value, bias, length = cache(9, 7)
     with pytest.raises(RuntimeError, match="value must have shape"):
         program(query, key, value[:, :, :6], bias, length)

@@ -21,7 +21,6 @@ from sdpa._backends.triton import TRITON
 from sdpa._core.problem import Problem
 from sdpa._dispatch.plan import plan
 from sdpa._dispatch.ranking import BACKENDS, PREFERENCE
-from sdpa._ops.out_of_memory import with_memory_errors
 from tests.support import oracle
 from tests.support.compare import BF16, F16, F32, F64, assert_close, leaf, randn
 from tests.support.imagined_gpu import (
@@ -265,24 +264,27 @@ def test_a_faulty_backend_warns_once_and_the_next_one_serves(spoil, finding):
             sdpa.attention(*inputs)
 
 
+def failing(operators):
+    """As the C++ operator words it."""
+    error = RuntimeError("sdpa: CUDA out of memory. Cannot")
+    return mock.patch.object(operators, "_direct_forward", side_effect=error)
+
+
 def test_running_out_of_memory_is_no_verdict():
     with machine_with(A100, trusted=False) as cuda:
-        # As the C++ operator words it.
-        failing = mock.Mock(side_effect=RuntimeError("sdpa: CUDA out of memory. Cannot"))
-        cuda.operators = cuda.operators._replace(forward=failing)
-        with pytest.raises(torch.OutOfMemoryError):
+        with failing(cuda.operators), pytest.raises(torch.OutOfMemoryError):
             explain()
         assert not cuda.faults
 
 
 def test_an_earlier_fault_on_the_device_is_not_called_out_of_memory():
-    operator = mock.Mock(side_effect=RuntimeError("sdpa: CUDA out of memory. Cannot"))
     faulted = {"synchronize": mock.Mock(side_effect=RuntimeError("device-side assert"))}
     with (
         mock.patch.multiple(torch.cuda, is_current_stream_capturing=lambda: False, **faulted),
+        failing(CUDA.operators),
         pytest.raises(RuntimeError, match="device-side assert"),
     ):
-        with_memory_errors(mock.Mock(query=mock.Mock(is_cuda=True)), operator)
+        CUDA.operators.run_forward(Problem(*[mock.Mock(is_cuda=True)] * 3))
 
 
 def test_it_waits_for_a_capture_to_end():

@@ -14,7 +14,6 @@ from sdpa._core import options
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Upstream
 from sdpa._dispatch.ranking import BACKENDS
-from sdpa._ops.pair import _shortened
 from tests.support import oracle
 from tests.support.compare import F64, assert_close, leaf, randn
 from tests.support.spying import qkv
@@ -48,13 +47,6 @@ def test_a_backend_declines_what_it_does_not_list(option):
     backend = KernelBackend("partial", others, CPU.operators)
     assert backend.why_not(giving(option)) == f"takes no {option.name}"
     assert backend.why_not(Problem(*qkv(), 1.0)) is None
-
-
-@each_option
-def test_no_option_is_lost_on_the_way_to_the_operator(option):
-    problem = giving(option)
-    sent = Problem(*_shortened(problem.arguments()))
-    assert getattr(sent, option.name) is getattr(problem, option.name)
 
 
 @pytest.mark.parametrize("option", [o for o in options.OPTIONS if o.bounds], ids=lambda o: o.name)

@@ -37,6 +37,7 @@ def served(monkeypatch):
     [
         {},
         {"causal": True, "scale": -0.3},
+        {"window": (5, 2), "softcap": 1.5},
         {"causal": True, "align": "top_left", "mask": (torch.arange(33) > 2).view(1, 1, 1, 33)},
     ],
 )

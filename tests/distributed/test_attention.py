@@ -30,7 +30,7 @@ from tests.support.inputs import qkv
 each_form = pytest.mark.parametrize("form", FORMS)
 
 OPTIONS = {
-    "plain": dict,
+    "basic": dict,
     "causal": lambda: {"causal": True},
     "window within a chunk": lambda: {"window": (2, 1)},
     "window across ranks": lambda: {"window": (23, 30)},

@@ -15,7 +15,7 @@ from tests.support.inputs import qkv
 
 HEADS = 4
 OPTIONS = {
-    "plain": dict,
+    "basic": dict,
     "causal": lambda: {"causal": True},
     "window": lambda: {"causal": True, "window": (25, None)},
     "top left": lambda: {"window": (1, 22), "align": "top_left"},

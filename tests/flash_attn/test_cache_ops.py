@@ -54,11 +54,11 @@ def test_any_device_rotary_gives_nan_outside_the_tables():
 @pytest.mark.parametrize("seed", range(48))
 def test_append_matches_a_loop(append, seed):
     rng = random.Random(seed)
-    dtype, layout = DTYPES[seed % 4], ["plain", "indexed", "paged"][seed % 3]
+    dtype, layout = DTYPES[seed % 4], ["basic", "indexed", "paged"][seed % 3]
     sequences, tokens, capacity = rng.randint(0, 4), rng.choice([0, 1, 9]), 24
     page = rng.choice([1, 3, 8]) if layout == "paged" else capacity
     entries = (sequences + 1) * capacity // page
-    table = torch.arange(entries) if layout == "plain" else torch.randperm(entries)
+    table = torch.arange(entries) if layout == "basic" else torch.randperm(entries)
     table = table.int().view(sequences + 1, -1)[:sequences]
     lengths = [rng.randint(0, capacity - tokens) for _ in range(sequences)]
     starts = [rng.choice([0, rng.randint(0, n + tokens)]) for n in lengths]
@@ -158,7 +158,7 @@ ALL_APPEND_OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("options", ALL_APPEND_OPTIONS, ids=["plain", "indexed", "paged"])
+@pytest.mark.parametrize("options", ALL_APPEND_OPTIONS, ids=["basic", "indexed", "paged"])
 def test_any_device_append_reads_no_value_on_the_host(options):
     arguments, options = append_arguments(**options)
     with FakeTensorMode(allow_non_fake_inputs=False) as mode:
@@ -171,7 +171,7 @@ def test_other_devices_get_the_torch_code():
         assert op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeExplicitAutograd)
 
 
-@pytest.mark.parametrize("options", ALL_APPEND_OPTIONS, ids=["plain", "indexed", "paged"])
+@pytest.mark.parametrize("options", ALL_APPEND_OPTIONS, ids=["basic", "indexed", "paged"])
 def test_opcheck_append(options):
     results = torch.library.opcheck(_cache.APPEND, *append_arguments(**options))
     assert set(results.values()) == {"SUCCESS"}

@@ -26,7 +26,7 @@ def keep_only(cache, entries, used):
     return kept
 
 
-@pytest.mark.parametrize("layout", ["plain", "indexed", "paged"])
+@pytest.mark.parametrize("layout", ["basic", "indexed", "paged"])
 @pytest.mark.parametrize("seed", range(32))
 def test_matches_float64(isa, layout, seed):
     rng = random.Random(f"{layout} {seed}")

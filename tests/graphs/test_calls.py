@@ -152,7 +152,7 @@ def test_the_least_recently_used_key_is_dropped(device):
         lambda y: y.data.add_(1),
         lambda y: y.unsqueeze_(0),
     ],
-    ids=["plain", "same values", "uncounted", "shape"],
+    ids=["basic", "same values", "uncounted", "shape"],
 )
 def test_changing_another_argument_raises_and_spares_it(device, mode, change):
     step = sdpa.graphed(lambda x, y: x + change(y))

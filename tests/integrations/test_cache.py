@@ -37,7 +37,7 @@ def assert_same_update(ours, theirs, new):
         assert ours.get_mask_sizes(1, layer) == theirs.get_mask_sizes(1, layer)
 
 
-@pytest.mark.parametrize("recording", [False, True], ids=["plain", "speculative"])
+@pytest.mark.parametrize("recording", [False, True], ids=["basic", "speculative"])
 @pytest.mark.parametrize("seed", range(2))
 def test_any_mix_of_operations_matches_dynamic_cache(config, seed, recording):
     caches, choose = [GrowingCache(config), DynamicCache(config=config)], random.Random(seed)

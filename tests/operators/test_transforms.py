@@ -40,16 +40,16 @@ def test_recomputation_uses_the_backend_of_the_forward(reentrant, in_forward, in
         return ours(*inputs, dropout_p=0.3).sin()
 
     inputs = qkv()
-    plain, recomputed = [leaf(t) for t in inputs], [leaf(t) for t in inputs]
+    direct, recomputed = [leaf(t) for t in inputs], [leaf(t) for t in inputs]
     with forcing(in_forward):
         torch.manual_seed(1)
-        layer(*plain).sum().backward()
+        layer(*direct).sum().backward()
         torch.manual_seed(1)
         out = checkpoint(layer, *recomputed, use_reentrant=reentrant)
     with forcing(in_backward), operator_calls() as calls:
         out.sum().backward()
     assert (FORWARD in names(calls)) == (in_forward != "reference")
-    assert all(torch.equal(a.grad, b.grad) for a, b in zip(plain, recomputed, strict=True))
+    assert all(torch.equal(a.grad, b.grad) for a, b in zip(direct, recomputed, strict=True))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -69,7 +69,7 @@ def test_a_block_inside_a_checkpoint_keeps_its_extent(reentrant):
     assert chosen == ["cpu", "reference"] * 2
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, func.vmap], ids=["plain", "vmap"])
+@pytest.mark.parametrize("wrap", [lambda f: f, func.vmap], ids=["direct", "vmap"])
 def test_the_kernel_is_told_when_backward_will_follow(on_cpu, wrap):
     told = []
 

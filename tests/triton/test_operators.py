@@ -22,7 +22,7 @@ from tests.support.operators import SCALE
 from tests.support.sequence_oracle import int32
 from tests.support.triton.interpreter import interpreted
 
-FORWARD, BACKWARD = TRITON.operators
+FORWARD, BACKWARD = TRITON.operators.forward, TRITON.operators.backward
 
 BACKEND = Backend("triton", "triton", dtypes=(F32, F16, BF16), complete=True)
 

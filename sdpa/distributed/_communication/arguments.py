@@ -20,7 +20,7 @@ def name_and_size(group: ProcessGroup | None) -> tuple[str, int]:
     return group.group_name, group.size()
 
 
-def check_plain(**tensors: object) -> None:
+def check_local(**tensors: object) -> None:
     """Rejects what the operators would get wrong or cannot take."""
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor) or tensor.is_nested or hasattr(tensor, "device_mesh"):

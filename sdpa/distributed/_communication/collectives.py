@@ -12,8 +12,8 @@ from torch.distributed import ProcessGroup
 
 from sdpa.distributed._communication import shards
 from sdpa.distributed._communication.arguments import (
+    check_local,
     check_multiple,
-    check_plain,
     checked_dim,
     name_and_size,
 )
@@ -29,7 +29,7 @@ def shard(x: Tensor, dim: int, *, group: ProcessGroup | None = None) -> Tensor:
     from the end, which balances causal attention.
     """
     group_name, ranks = name_and_size(group)
-    check_plain(x=x)
+    check_local(x=x)
     dim = checked_dim(dim, x)
     check_multiple("the length of x along dim (two chunks for each rank)", x.shape[dim], 2 * ranks)
     return shard_op(x, dim, True, group_name, ranks)
@@ -39,7 +39,7 @@ def unshard(x: Tensor, dim: int, *, group: ProcessGroup | None = None) -> Tensor
     """The inverse of `shard`: the whole tensor, on every rank."""
     group_name, ranks = name_and_size(group)
     with refusing_together("unshard", group_name, x):
-        check_plain(x=x)
+        check_local(x=x)
         dim = checked_dim(dim, x)
         check_multiple("the length of x along dim (two chunks)", x.shape[dim], 2)
     return unshard_op(x, dim, True, group_name, ranks)

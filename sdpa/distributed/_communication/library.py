@@ -37,7 +37,12 @@ def define_pair(
         )
         LIBRARY.impl(defined, never_compiled(kernel), "CompositeExplicitAutograd")
         torch.library.register_fake(f"{_NAMESPACE}::{defined}", after(prefix, fake), lib=LIBRARY)
-    return OperatorPair.named(_NAMESPACE, name)
+    return OperatorPair(
+        _NAMESPACE,
+        name,
+        len(prefix),
+        f"{name} has no second derivative: create_graph must be False",
+    )
 
 
 def after(prefix: tuple[str, ...], function: Kernel) -> Kernel:

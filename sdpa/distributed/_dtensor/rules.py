@@ -166,6 +166,6 @@ def _on_meta(arguments: Sequence[Any]) -> list[Any]:
     ]
 
 
-for _forward_op, _backward_op in KERNEL_OPERATORS:
-    torch.library.register_torch_dispatch(_forward_op, DTensor, _forward)
-    torch.library.register_torch_dispatch(_backward_op, DTensor, _backward)
+for _pair in KERNEL_OPERATORS:
+    torch.library.register_torch_dispatch(_pair.forward, DTensor, _forward)
+    torch.library.register_torch_dispatch(_pair.backward, DTensor, _backward)

@@ -18,7 +18,7 @@ from sdpa._core.options import DIFFERENTIABLE, OPTIONS, WINDOW
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Softmax, Upstream
 from sdpa._dispatch.ranking import BACKENDS
-from sdpa._ops.autograd import Derivative
+from sdpa._ops.autograd import autograd_kernel
 from sdpa._ops.pair import split_backward_inputs
 from sdpa.distributed._communication.channel import Channel
 from sdpa.distributed._communication.library import LIBRARY, define_pair
@@ -63,10 +63,7 @@ def define_form(name: str, forward: Forward, backward: Backward) -> Operator:
         )
 
     operators = define_pair(name, PREFIX, run_forward, run_backward)
-    why_only_once = f"{name} has no second derivative: create_graph must be False"
-    LIBRARY.impl(
-        operators.forward, Derivative(operators, len(PREFIX), why_only_once).kernel(), "Autograd"
-    )
+    LIBRARY.impl(operators.forward, autograd_kernel(operators), "Autograd")
     return operators.forward
 
 

@@ -11,7 +11,7 @@ from sdpa._core.dropout import ensure_seed
 from sdpa._core.folding import Run
 from sdpa._core.problem import Problem, Result
 from sdpa._dispatch.plan import Plan, plan
-from sdpa.distributed._communication.arguments import check_plain
+from sdpa.distributed._communication.arguments import check_local
 
 Results = Tensor | tuple[Tensor, Tensor]
 
@@ -19,7 +19,7 @@ Results = Tensor | tuple[Tensor, Tensor]
 def plan_across_ranks(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Plan:
     check_option_names(options)
     given = {name: option for name, option in options.items() if isinstance(option, Tensor)}
-    check_plain(query=query, key=key, value=value, **given)
+    check_local(query=query, key=key, value=value, **given)
     problem = attention_problem(query, key, value, **options)
     if isinstance(problem.alibi_slopes, Tensor) and problem.alibi_slopes.requires_grad:
         raise RuntimeError("alibi_slopes must not require grad across ranks: detach them")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sdpa._core.options import DIFFERENTIABLE
-from sdpa.distributed._communication.arguments import check_multiple, check_plain, name_and_size
+from sdpa.distributed._communication.arguments import check_local, check_multiple, name_and_size
 from sdpa.distributed._communication.collectives import all_reduce, replicate
 from sdpa.distributed._communication.roll_call import refusing_together
 from sdpa.distributed._sequence.by_heads import HEAD_DIM, head_shard_forward
@@ -108,7 +108,7 @@ class TensorParallelAttention(nn.Module):
         """
         group_name, _ = name_and_size(self.group)
         with refusing_together("TensorParallelAttention", group_name, x):
-            check_plain(x=x)
+            check_local(x=x)
             if x.dim() != 3 or x.shape[2] != self.embed_dim:
                 raise RuntimeError(
                     f"x must have shape (batch, length, {self.embed_dim}), got {tuple(x.shape)}"

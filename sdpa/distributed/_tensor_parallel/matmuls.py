@@ -10,8 +10,8 @@ from sdpa._core.autocast import autocast_dtype, cast_if_eligible, without_autoca
 from sdpa._core.problem import accumulation_dtype
 from sdpa.distributed._communication import shards
 from sdpa.distributed._communication.arguments import (
+    check_local,
     check_multiple,
-    check_plain,
     checked_dim,
     name_and_size,
 )
@@ -57,7 +57,7 @@ def fused_matmul_reduce_scatter(
 
 
 def _checked(x: Tensor, weight: Tensor, dim: int, chunks: int) -> tuple[Tensor, Tensor, int]:
-    check_plain(x=x, weight=weight)
+    check_local(x=x, weight=weight)
     dtype = autocast_dtype(x)
     if dtype is not None:
         x, weight = cast_if_eligible(x, dtype), cast_if_eligible(weight, dtype)
