@@ -4,11 +4,10 @@
 
 #include <cstdint>
 
+#include "common/dtype.h"
 #include "common/portability.h"
 
 namespace sdpa {
-
-enum class Dtype : int32_t { kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
 
 // A (batch, head, row, column) tensor. Strides count elements, and are 0 where it is broadcast.
 struct TensorView {

@@ -55,7 +55,8 @@ template <class Visit>
 void with_types(Dtype dtype, const Rotation& rotation, const Visit& visit) {
   const auto with_angle = [&](auto element) {
     if (rotation.cos.dtype == dtype) return visit(element, element);
-    visit(element, float{});
+    if (rotation.cos.dtype == Dtype::kFloat32) return visit(element, float{});
+    unexpected(rotation.cos.dtype);
   };
   if (dtype == Dtype::kFloat64) return with_angle(double{});
   with_element<float>(dtype, with_angle);

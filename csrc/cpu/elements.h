@@ -18,13 +18,6 @@ enum class Visibility : uint8_t {};  // A boolean mask's element: reads as a bia
 
 using Pair = uint32_t;  // Two bfloat16, the first in the low half.
 
-constexpr int64_t element_bytes(Dtype dtype) {
-  return dtype == Dtype::kBool      ? 1
-         : dtype == Dtype::kFloat32 ? 4
-         : dtype == Dtype::kFloat64 ? 8
-                                    : 2;
-}
-
 // The type in which sums of an element type are kept.
 template <class Element>
 using Accumulator = std::conditional_t<std::is_same_v<Element, double>, double, float>;
@@ -96,11 +89,24 @@ Element narrow(Accumulator<Element> value) {
 // Calls visit(Element{}) with the dtype's element type, one of those that accumulate in Real.
 template <class Real, class Visit>
 inline __attribute__((always_inline)) auto with_element(Dtype dtype, Visit&& visit) {
-  if constexpr (std::is_same_v<Real, float>) {
-    if (dtype == Dtype::kFloat16) return visit(Half{});
-    if (dtype == Dtype::kBFloat16) return visit(BFloat16{});
+  constexpr bool kInFloat = std::is_same_v<Real, float>;
+  switch (dtype) {
+    case Dtype::kFloat16:
+      if constexpr (kInFloat) return visit(Half{});
+      break;
+    case Dtype::kBFloat16:
+      if constexpr (kInFloat) return visit(BFloat16{});
+      break;
+    case Dtype::kFloat32:
+      if constexpr (kInFloat) return visit(float{});
+      break;
+    case Dtype::kFloat64:
+      if constexpr (!kInFloat) return visit(double{});
+      break;
+    case Dtype::kBool:
+      break;
   }
-  return visit(Real{});
+  unexpected(dtype);
 }
 
 // The same for a mask, which may also be boolean or float32.

@@ -106,7 +106,7 @@ class BackwardBlock {
     const auto place = [&](int r) { return HeadRow{tile.head, tile.row + Scores::row(r)}; };
     const auto terms = [&](int r) -> const RowTerms& { return shared_.row_terms[Scores::row(r)]; };
 
-    const bool drops = T::kHasOptions && params_.dropout.seed;
+    const bool drops = T::uses(kDropout, plan_);
     KeptWeights<Scores> kept;
     if (drops) {
       kept.draw(params_.dropout, work_.sequence, place, first_key);
@@ -115,12 +115,12 @@ class BackwardBlock {
     }
     grads.for_each([&](float& grad, int r, int) { grad -= terms(r).delta; });
 
-    if (T::kHasOptions && plan_.softcap > 0) {
+    if (T::uses(kSoftcap, plan_)) {
       apply_softcap(scores, plan_, [&](float slope, int r, int c) { grads.values[r][c] *= slope; });
     } else {
       apply_scale(scores, plan_);
     }
-    if (T::kHasOptions && params_.alibi_slopes) {
+    if (T::uses(kAlibi, plan_)) {
       apply_alibi(scores, params_.alibi_slopes, work_.sequence, sequence_.diagonal, place,
                   first_key);
     }

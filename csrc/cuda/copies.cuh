@@ -76,6 +76,7 @@ CUTE_DEVICE void store_rows(const Sums& sums, Tile& staging, int rows, const Ten
     return;
   }
 
+  if (target.dtype != Tile::Element::kDtype) __trap();
   sums.round_into(staging);
   __syncthreads();
   using Owner = ChunkOwner<Sums::kThreads, Tile>;

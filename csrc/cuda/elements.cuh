@@ -43,12 +43,28 @@ struct BFloat16 {
   }
 };
 
-CUTE_DEVICE uint32_t pack(Dtype dtype, float first, float second) {
-  return dtype == Dtype::kFloat16 ? Half::pack(first, second) : BFloat16::pack(first, second);
+// Calls visit(Element{}) with the dtype's element type.
+template <class Visit>
+CUTE_DEVICE void with_element(Dtype dtype, Visit visit) {
+  switch (dtype) {
+    case Dtype::kFloat16:
+      return visit(Half{});
+    case Dtype::kBFloat16:
+      return visit(BFloat16{});
+    case Dtype::kFloat32:
+      return visit(float{});
+    case Dtype::kBool:
+    case Dtype::kFloat64:
+      break;
+  }
+  __trap();
 }
 
-CUTE_DEVICE float2 unpack(Dtype dtype, uint32_t pair) {
-  return dtype == Dtype::kFloat16 ? Half::unpack(pair) : BFloat16::unpack(pair);
+CUTE_DEVICE float widen(float element) { return element; }
+
+template <class Element>
+CUTE_DEVICE float widen(Element element) {
+  return Element::unpack(element.bits).x;
 }
 
 // One row of a (batch, head, row, column) tensor.
@@ -66,47 +82,62 @@ struct Chunk {
   float values[kChunk] = {};
 
   static CUTE_DEVICE Chunk load(const TensorView& tensor, RowIndex row, int column) {
-    if (tensor.dtype == Dtype::kFloat32) {
-      const auto* source = reinterpret_cast<const float4*>(row.in<float>(tensor) + column);
-      const float4 a = source[0], b = source[1];
-      return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-    }
-    const uint4 pairs = *reinterpret_cast<const uint4*>(row.in<uint16_t>(tensor) + column);
-    const float2 a = unpack(tensor.dtype, pairs.x), b = unpack(tensor.dtype, pairs.y);
-    const float2 c = unpack(tensor.dtype, pairs.z), d = unpack(tensor.dtype, pairs.w);
-    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+    Chunk chunk;
+    with_element(tensor.dtype,
+                 [&](auto element) { chunk = read(row.in<decltype(element)>(tensor) + column); });
+    return chunk;
   }
 
   static CUTE_DEVICE Chunk gather(const TensorView& tensor, RowIndex row, int column) {
     Chunk chunk;
-    CUTE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      const int64_t offset = (column + i) * tensor.column_stride;
-      chunk.values[i] = tensor.dtype == Dtype::kFloat32
-                            ? row.in<float>(tensor)[offset]
-                            : unpack(tensor.dtype, row.in<uint16_t>(tensor)[offset]).x;
-    }
+    with_element(tensor.dtype, [&](auto element) {
+      const auto* source = row.in<decltype(element)>(tensor);
+      CUTE_UNROLL
+      for (int i = 0; i < kChunk; ++i) {
+        chunk.values[i] = widen(source[(column + i) * tensor.column_stride]);
+      }
+    });
     return chunk;
   }
 
   static CUTE_DEVICE Chunk not_a_number() { return {{NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN}}; }
 
   CUTE_DEVICE void store(const TensorView& tensor, RowIndex row, int column) const {
-    const float* v = values;
-    if (tensor.dtype == Dtype::kFloat32) {
-      auto* target = reinterpret_cast<float4*>(row.in<float>(tensor) + column);
-      target[0] = {v[0], v[1], v[2], v[3]};
-      target[1] = {v[4], v[5], v[6], v[7]};
-      return;
-    }
-    *reinterpret_cast<uint4*>(row.in<uint16_t>(tensor) + column) = {
-        pack(tensor.dtype, v[0], v[1]), pack(tensor.dtype, v[2], v[3]),
-        pack(tensor.dtype, v[4], v[5]), pack(tensor.dtype, v[6], v[7])};
+    with_element(tensor.dtype,
+                 [&](auto element) { write(row.in<decltype(element)>(tensor) + column); });
   }
 
   CUTE_DEVICE void add(const Chunk& other, float factor = 1) {
     CUTE_UNROLL
     for (int i = 0; i < kChunk; ++i) values[i] += other.values[i] * factor;
+  }
+
+ private:
+  static CUTE_DEVICE Chunk read(const float* source) {
+    const auto* halves = reinterpret_cast<const float4*>(source);
+    const float4 a = halves[0], b = halves[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+
+  template <class Element>
+  static CUTE_DEVICE Chunk read(const Element* source) {
+    const uint4 pairs = *reinterpret_cast<const uint4*>(source);
+    const float2 a = Element::unpack(pairs.x), b = Element::unpack(pairs.y);
+    const float2 c = Element::unpack(pairs.z), d = Element::unpack(pairs.w);
+    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+  }
+
+  CUTE_DEVICE void write(float* target) const {
+    auto* halves = reinterpret_cast<float4*>(target);
+    halves[0] = {values[0], values[1], values[2], values[3]};
+    halves[1] = {values[4], values[5], values[6], values[7]};
+  }
+
+  template <class Element>
+  CUTE_DEVICE void write(Element* target) const {
+    *reinterpret_cast<uint4*>(target) = {
+        Element::pack(values[0], values[1]), Element::pack(values[2], values[3]),
+        Element::pack(values[4], values[5]), Element::pack(values[6], values[7])};
   }
 };
 

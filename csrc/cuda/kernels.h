@@ -17,6 +17,15 @@ constexpr int kLongestSequence = (1 << 30) - 1024;
 // Likewise the distance between the rows that one thread loads, which are at most 64 apart.
 constexpr int kLongestRowStride = 1 << 24;
 
+// What only the variants with options can do. A kernel learns that one is on from the same bits
+// that chose the variant, so no call can reach a variant that would ignore one.
+enum Option : uint32_t {
+  kAnyScale = 1 << 0,  // One that cannot be folded into the exponent.
+  kSoftcap = 1 << 1,
+  kAlibi = 1 << 2,
+  kDropout = 1 << 3,
+};
+
 // How a call is dealt to thread blocks: (sequence, run of heads, tile, split), the last fastest.
 // The heads of a run share one key head and one value head.
 struct Plan {
@@ -26,6 +35,7 @@ struct Plan {
   int splits = 1;
   int key_group = 1, value_group = 1;  // Query heads for each key head, and each value head.
   float scale = 1, softcap = 0, scale_over_softcap = 0, keep_scale = 1;
+  uint32_t options = 0;
 };
 
 // With several splits, the results in `params` are scratch, with split s at batch entry
@@ -65,7 +75,7 @@ struct Kernel {
   void (*entry)(Arguments);
   Dtype dtype;
   int head_dim;
-  bool has_options;  // Softcap, ALiBi, dropout, and a scale that is not positive.
+  bool has_options;
   int query_tile, key_tile;
   int threads, shared_bytes;
 };

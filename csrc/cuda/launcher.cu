@@ -13,12 +13,6 @@ using std::to_string;
 
 [[noreturn]] void fail(const std::string& message) { throw std::runtime_error("sdpa: " + message); }
 
-std::string name_of(Dtype dtype) {
-  if (dtype == Dtype::kFloat16) return "float16";
-  if (dtype == Dtype::kBFloat16) return "bfloat16";
-  return dtype == Dtype::kFloat32 ? "float32" : "float64";
-}
-
 void check_length(const char* name, int64_t length) {
   if (length <= kLongestSequence) return;
   fail("the CUDA kernels take up to " + to_string(kLongestSequence) + " " + name + ", got " +
@@ -60,10 +54,15 @@ void check_supported(const ForwardParams& params) {
   check_length("key slots", params.keys * (tables.block_table ? tables.pages_per_sequence : 1));
 }
 
-// The plain variants fold the scale into the exponent, where it must stay a positive, normal float.
-bool needs_options(const ForwardParams& params) {
-  const bool is_plain_scale = FLT_MIN <= params.scale && params.scale <= FLT_MAX / 2;
-  return !is_plain_scale || params.softcap > 0 || params.alibi_slopes || params.dropout.seed;
+uint32_t options_of(const ForwardParams& params) {
+  // In the exponent, the scale must stay a positive, normal float.
+  const bool folds_scale = FLT_MIN <= params.scale && params.scale <= FLT_MAX / 2;
+  uint32_t options = 0;
+  if (!folds_scale) options |= kAnyScale;
+  if (params.softcap > 0) options |= kSoftcap;
+  if (params.alibi_slopes) options |= kAlibi;
+  if (params.dropout.seed) options |= kDropout;
+  return options;
 }
 
 Plan start_plan(const ForwardParams& params) {
@@ -73,7 +72,8 @@ Plan start_plan(const ForwardParams& params) {
   plan.heads_per_run = std::gcd(plan.key_group, plan.value_group);
   plan.runs = params.heads / plan.heads_per_run;
   plan.scale = params.scale;
-  if (params.softcap > 0) {
+  plan.options = options_of(params);
+  if (plan.options & kSoftcap) {
     plan.softcap = std::clamp(params.softcap, 1e-20, 1e20);  // Both factors must fit a float.
     plan.scale_over_softcap = params.scale / plan.softcap;
   }
@@ -115,8 +115,7 @@ TensorView Launcher::loadable(const TensorView& tensor, Extent extent, Dtype dty
   const bool has_short_strides =
       tensor.column_stride == 1 && tensor.row_stride <= kLongestRowStride;
   if (is_aligned && has_short_strides && tensor.dtype == dtype) return tensor;
-  const int64_t row_bytes =
-      extent.columns * (dtype == Dtype::kFloat32 ? sizeof(float) : sizeof(Half));
+  const int64_t row_bytes = extent.columns * element_bytes(dtype);
   const TensorView copy = extent.view(scratch(extent.all_rows() * row_bytes, false), dtype);
   launch(copy_rows, {extent, tensor, copy}, blocks_for_groups<kQuad>(extent.all_rows()));
   return copy;
@@ -146,8 +145,8 @@ void Launcher::fail_for_lack_of_kernel(const ForwardParams& params) const {
   std::string choices;
   for (const ForwardKernel& kernel : compiled_kernels().prefill) {
     if (kernel.has_options) continue;
-    choices +=
-        (choices.empty() ? "" : ", ") + name_of(kernel.dtype) + " " + to_string(kernel.head_dim);
+    if (!choices.empty()) choices += ", ";
+    choices += name_of(kernel.dtype) + (" " + to_string(kernel.head_dim));
   }
   fail("query must have a dtype and head dim that the CUDA kernels were built for (" + choices +
        ") and that fit " + to_string(shared_limit_) + " bytes of shared memory, got " +

@@ -12,7 +12,8 @@ void check(cudaError_t status, const char* action);
 // Throws unless the kernels take such a call.
 void check_supported(const ForwardParams& params);
 
-bool needs_options(const ForwardParams& params);
+// The `Option`s that a call turns on.
+uint32_t options_of(const ForwardParams& params);
 
 // A plan with the longest runs of heads, one split, and no tiles yet.
 Plan start_plan(const ForwardParams& params);
@@ -26,9 +27,10 @@ class Launcher {
   template <class Arguments>
   const Kernel<Arguments>& choose(const std::vector<Kernel<Arguments>>& kernels,
                                   const ForwardParams& params) const {
+    const bool needs_options = options_of(params) != 0;
     for (const Kernel<Arguments>& kernel : kernels) {
       if (kernel.dtype == params.query.dtype && kernel.head_dim == params.key_dim &&
-          kernel.has_options == needs_options(params) && kernel.shared_bytes <= shared_limit_) {
+          kernel.has_options == needs_options && kernel.shared_bytes <= shared_limit_) {
         return kernel;
       }
     }

@@ -15,6 +15,10 @@ struct Traits {
   using QueryTile = SharedTile<Element, kQueryTile, kHeadDim>;
   using KeyTile = SharedTile<Element, kKeyTile, kHeadDim>;
 
+  static CUTE_DEVICE bool uses(Option option, const Plan& plan) {
+    return kHasOptions && (plan.options & option);
+  }
+
   template <class Shared, class Arguments>
   static Kernel<Arguments> describe(void (*entry)(Arguments)) {
     return {entry,      Element::kDtype, kHeadDim, kHasOptions,

@@ -76,6 +76,7 @@ class Driver:
         ):
             kernels = cpu_sources(self.folder / "generated", self.machine)
         write_sources(self.folder / "generated", kernels)
+        omissions = [] if self.dtypes == DTYPES else ["-Wno-switch"]
         core = [
             Source(CSRC / "cpu" / f"{name}.cpp") for name in ("features", "kernels", "schedule")
         ]
@@ -84,7 +85,7 @@ class Driver:
         build = Build(self.folder, self.compiler)
         objects = build.compile([*harness, Source(HERE / "allocator.cpp")], FLAGS)
         # The models' vectors are wider than the CPU's, which draws a note about the ABI.
-        objects += build.compile([*core, *kernels], [*FLAGS, "-Wno-psabi", *self.flags])
+        objects += build.compile([*core, *kernels], [*FLAGS, "-Wno-psabi", *omissions, *self.flags])
         build.link("driver", objects, ["-pthread", *self.flags, *self.link_flags])
         build.run()
         return self

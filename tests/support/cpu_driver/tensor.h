@@ -47,7 +47,7 @@ class Tensor {
       strides_[dim] = shape[dim] == 1 && dim != 3 ? 0 : span + layout.gaps[dim];
       span += larger(shape[dim] - 1, 0) * strides_[dim];
     }
-    if (element_count(shape)) bytes_.assign(span * cpu::element_bytes(dtype), 0xFF);
+    if (element_count(shape)) bytes_.assign(span * element_bytes(dtype), 0xFF);
   }
 
   void broadcast_columns() { strides_[3] = shape_[3] == 1 ? 0 : strides_[3]; }
@@ -96,7 +96,7 @@ class Tensor {
   int64_t offset(const Shape& index) const {
     int64_t elements = 0;
     for (int dim = 0; dim < 4; ++dim) elements += index[dim] * strides_[dim];
-    return elements * cpu::element_bytes(dtype_);
+    return elements * element_bytes(dtype_);
   }
 
   Dtype dtype_ = Dtype::kFloat32;

@@ -97,7 +97,7 @@ class Scenario {
   void* allocate(size_t bytes, char fill) { return kept_.emplace_back(bytes, fill).data(); }
 
   TensorView result(Shape shape, Dtype dtype = Dtype::kFloat16) {
-    void* data = allocate(shape.elements() * (dtype == Dtype::kFloat32 ? 4 : 2), 0);
+    void* data = allocate(shape.elements() * element_bytes(dtype), 0);
     const int64_t head_stride = shape.rows * shape.columns;
     return {data, dtype, shape.heads * head_stride, head_stride, shape.columns, 1};
   }

@@ -18,6 +18,7 @@
 static const emulator::Index &threadIdx = emulator::thread_index, &blockIdx = emulator::block_index,
                              &blockDim = emulator::block_size;
 
+inline void __trap() { emulator::fault("a kernel trapped"); }
 inline int min(int a, int b) { return std::min(a, b); }
 inline float __fmul_rn(float a, float b) { return a * b; }  // We compile without contraction.
 inline float __fdividef(float a, float b) { return a / b; }
