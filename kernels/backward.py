@@ -14,7 +14,8 @@ import triton.language as tl
 from sdpa._kernels.call import Call, Gradients, Results, View
 from sdpa._kernels.dropout import kept_weights
 from sdpa._kernels.forward import load_keys
-from sdpa._kernels.scores import bias_and_hide, grad_before_cap, mask_cells, scale_and_cap
+from sdpa._kernels.mask_gradient import add_to_mask_gradient
+from sdpa._kernels.scores import bias_and_hide, grad_before_cap, scale_and_cap
 from sdpa._kernels.sequences import find_sequence
 from sdpa._kernels.tiles import address, load_tile, program_place, store_tile
 from sdpa._kernels.window import count_tiles, tile_at, walk_keys, walk_rows
@@ -27,6 +28,8 @@ def query_gradients(
     grads: Gradients,
     grad_lse: View | None,
     grad_mask: View | None,
+    row_period: int | None,
+    key_period: int | None,
     grad_sinks: View | None,
     tiles: int,
     ROWS: tl.constexpr,
@@ -75,8 +78,18 @@ def query_gradients(
                 grad_weights = tl.where(kept, grad_weights * call.dropout.keep_scale, 0.0)
             grad_scores = weights * (grad_weights - delta[:, None])
             if grad_mask is not None:
-                cells, inside = mask_cells(grad_mask, sequence, head, rows, keys[None, :])
-                tl.atomic_add(cells, grad_scores, inside, sem="relaxed")
+                add_to_mask_gradient(
+                    call,
+                    grad_mask,
+                    row_period,
+                    key_period,
+                    sequence,
+                    head,
+                    rows,
+                    keys[None, :],
+                    grad_scores,
+                    on_edge,
+                )
             grad_scores = grad_before_cap(call, capped, grad_scores).to(key_tile.dtype)
             grad_query = tl.dot(grad_scores, key_tile, grad_query, input_precision=call.precision)
     store_tile(grads.query, batch, head, places, present, grad_query * call.scale)

@@ -36,7 +36,9 @@ def decode(
     heads, rows = group * GROUP + folded % GROUP, folded // GROUP
     walk = walk_keys(call, sequence, first // GROUP, tl.cdiv(first + ROWS, GROUP), KEYS)
     walk = share_of(walk, split, splits)
-    weighted, row_max, row_sum = attend(call, sequence, group * GROUP, heads, rows, walk, KEYS)
+    weighted, row_max, row_sum = attend(
+        call, sequence, group * GROUP, heads, rows, walk, KEYS, SUMS_ROUNDED=False
+    )
     if IS_SPLIT:
         part = sequence.query_batch * splits + split
         store_rows(results, sequence, part, heads, rows, weighted, row_max, row_sum)

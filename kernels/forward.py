@@ -13,7 +13,12 @@ from sdpa._kernels.window import Walk, count_tiles, tile_at, walk_keys
 
 @triton.jit(do_not_specialize=["tiles"])
 def prefill(
-    call: Call, results: Results, tiles: int, ROWS: tl.constexpr, KEYS: tl.constexpr
+    call: Call,
+    results: Results,
+    tiles: int,
+    SUMS_ROUNDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:
     tile, head, number = program_place(tiles, call.heads)
     sequence = find_sequence(call, number)
@@ -23,7 +28,7 @@ def prefill(
     rows = first_row + tl.arange(0, ROWS)
     heads = tl.broadcast_to(head, (ROWS,))
     walk = walk_keys(call, sequence, first_row, first_row + ROWS, KEYS)
-    weighted, row_max, row_sum = attend(call, sequence, head, heads, rows, walk, KEYS)
+    weighted, row_max, row_sum = attend(call, sequence, head, heads, rows, walk, KEYS, SUMS_ROUNDED)
     finish(call, results, sequence, heads, rows, weighted, row_max, row_sum)
 
 
@@ -36,13 +41,20 @@ def attend(
     rows: tl.tensor,
     walk: Walk,
     KEYS: tl.constexpr,
+    SUMS_ROUNDED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Online softmax of the queries at (`heads`, `rows`), which share `head`'s keys and values."""
+    """Online softmax of the queries at (`heads`, `rows`), which share `head`'s keys and values.
+
+    Weights that are rounded to 16 bits no longer add up to `row_sum`, which shifts the output by a
+    share of the values' mean. That hides in the output's own rounding, but does not cancel in
+    backward. SUMS_ROUNDED corrects it.
+    """
     query_tile = load_tile(
         call.query, sequence.query_batch, heads, sequence.first_row + rows, rows < sequence.rows
     )
     row_max = tl.full(rows.shape, HIDDEN, tl.float32)
     row_sum = tl.zeros(rows.shape, tl.float32)
+    rounded_sum = tl.zeros(rows.shape, tl.float32)
     weighted = tl.zeros((rows.shape[0], call.value.tile_width), tl.float32)
     heads, rows = heads[:, None], rows[:, None]
 
@@ -60,6 +72,9 @@ def attend(
             rescale = tl.exp(row_max - origin(new_max))
             weights = tl.exp(scores - origin(new_max)[:, None])
             row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+            if SUMS_ROUNDED:
+                rounded = weights.to(value_tile.dtype).to(tl.float32)
+                rounded_sum = rounded_sum * rescale + tl.sum(rounded, 1)
 
             if call.dropout is not None:
                 kept = kept_weights(call.dropout, sequence, heads, rows, first_key, KEYS)
@@ -70,6 +85,8 @@ def attend(
                 weighted * rescale[:, None],
                 input_precision=call.precision,
             )
+    if SUMS_ROUNDED:
+        weighted *= tl.where(rounded_sum == 0, 0.0, row_sum / rounded_sum)[:, None]
     return weighted, row_max, row_sum
 
 

@@ -25,10 +25,10 @@ from sdpa._kernels.describe import (
     matrices,
     most_keys,
     most_rows,
-    over_scores,
     power_of_two_above,
 )
 from sdpa._kernels.forward import prefill
+from sdpa._kernels.mask_gradient import MaskGradient
 from sdpa._kernels.sequences import PLACE_SIZE, locate_sequences
 
 _MOST_DECODE_ROWS = 16
@@ -58,7 +58,15 @@ def forward(problem: Problem, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
     else:
         config = _config(prefill, problem, gpu)
         matrix_count = count_sequences(problem) * call.heads
-        _launch(prefill, config, lambda c: _cdiv(rows, c.rows), matrix_count, call, results)
+        _launch(
+            prefill,
+            config,
+            lambda c: _cdiv(rows, c.rows),
+            matrix_count,
+            call,
+            results,
+            SUMS_ROUNDED=problem.for_backward and query.dtype != torch.float32,
+        )
     return out, row_max, row_sum
 
 
@@ -83,10 +91,10 @@ def backward(
     grad_query, grad_key, grad_value = main[0], *[_by_group(grad, groups) for grad in main[1:]]
     if problem.has_sequences():  # Some rows and slots may belong to no sequence.
         grad_query.zero_(), grad_key.zero_(), grad_value.zero_()
-    # Atomic sums have no fixed order, so a repeatable one needs a cell for every score.
     is_repeatable = problem.deterministic or torch.are_deterministic_algorithms_enabled()
-    every_score = (*row_max.shape, key.shape[2])
-    grad_mask = row_max.new_zeros(every_score if needs_mask_grad and is_repeatable else mask_shape)
+    grad_mask = None
+    if problem.mask is not None and needs_mask_grad:
+        grad_mask = MaskGradient(problem, problem.mask, is_repeatable)
     grad_sinks = None if problem.sinks is None else row_max.new_zeros(row_max.shape)
 
     grads = Gradients(
@@ -107,7 +115,7 @@ def backward(
         sequences * call.heads,
         *shared,
         None if grad_lse is None else elements(grad_lse),
-        over_scores(grad_mask, problem) if needs_mask_grad else None,
+        *((None,) * 3 if grad_mask is None else grad_mask.arguments()),
         None if grad_sinks is None else elements(grad_sinks),
     )
     config = _config(key_gradients, problem, gpu)
@@ -125,7 +133,7 @@ def backward(
             total.copy_(parts.unflatten(1, (total.shape[1], -1)).sum(2))
     return (
         *main,
-        grad_mask.sum_to_size(mask_shape),
+        row_max.new_empty(0) if grad_mask is None else grad_mask.total(),
         row_max.new_empty(0) if grad_sinks is None else grad_sinks.sum((0, 2)),
     )
 

@@ -46,8 +46,8 @@ def bias_and_hide(
         ahead = (keys - (rows + sequence.shift)).to(tl.float32) - call.window.diagonal
         scores -= slopes * tl.abs(ahead)
     if call.mask is not None:
-        pointers, inside = mask_cells(call.mask, sequence, heads, rows, keys)
-        mask = tl.load(pointers, inside, other=0)
+        inside = (rows < sequence.rows) & (keys < sequence.keys)
+        mask = tl.load(mask_address(call.mask, sequence, heads, rows, keys), inside, other=0)
         if mask.dtype.is_floating():
             scores += mask.to(tl.float32)
         else:
@@ -58,12 +58,11 @@ def bias_and_hide(
 
 
 @triton.jit
-def mask_cells(
+def mask_address(
     mask: View, sequence: Sequence, heads: tl.tensor, rows: tl.tensor, keys: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's pointers into the mask or its gradient, and which of them exist."""
-    pointers = address(mask, sequence.number, heads, rows) + keys.to(tl.int64) * mask.column_stride
-    return pointers, (rows < sequence.rows) & (keys < sequence.keys)
+) -> tl.tensor:
+    """A tile's pointers into the mask or its gradient."""
+    return address(mask, sequence.number, heads, rows) + keys.to(tl.int64) * mask.column_stride
 
 
 @triton.jit

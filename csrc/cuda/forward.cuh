@@ -9,6 +9,7 @@
 #include "cuda/copies.cuh"
 #include "cuda/dropout.cuh"
 #include "cuda/products.cuh"
+#include "cuda/rounded_sums.cuh"
 #include "cuda/softmax.cuh"
 #include "cuda/traits.cuh"
 
@@ -72,29 +73,34 @@ class ForwardBlock {
       if (!mask_.shows_all(place(0).row, last_row(), first_key, T::kKeyTile)) {
         mask_.hide(scores, [&](int r) { return own_place(r).row; }, first_key);
       }
-      softmax.update(scores, out, score_unit());
-      if constexpr (T::kHasOptions) drop_weights(scores, first_key);
+      softmax.update(scores, score_unit(), [&](const float* factors) {
+        out.for_each([&](float& value, int r, int) { value *= factors[r]; });
+        if (sums_rounded_weights()) rounded_sums_.scale(factors);
+      });
+      if (sums_rounded_weights()) rounded_sums_.add(scores);
+      if (T::uses(kDropout, plan_)) drop_weights(scores, first_key);
       add_rounded_product(out, scores, shared_.value);
     }
   }
 
-  // The plain variant never scales its scores: softmax does it in a multiply that it needs anyway.
+  // The basic variant never scales its scores: softmax does it in a multiply that it needs anyway.
   CUTE_DEVICE float score_unit() const { return T::kHasOptions ? 1 : plan_.scale; }
 
+  CUTE_DEVICE bool sums_rounded_weights() const { return !kIsDecode && params_.for_backward; }
+
   CUTE_DEVICE void make_logits(Scores& scores, int first_key) const {
-    if (plan_.softcap > 0) {
+    if (T::uses(kSoftcap, plan_)) {
       apply_softcap(scores, plan_, [](float, int, int) {});
     } else {
       apply_scale(scores, plan_);
     }
-    if (!params_.alibi_slopes) return;
+    if (!T::uses(kAlibi, plan_)) return;
     apply_alibi(
         scores, params_.alibi_slopes, work_.sequence, sequence_.diagonal,
         [&](int r) { return own_place(r); }, first_key);
   }
 
   CUTE_DEVICE void drop_weights(Scores& weights, int first_key) const {
-    if (!params_.dropout.seed) return;
     KeptWeights<Scores> kept;
     kept.draw(params_.dropout, work_.sequence, [&](int r) { return own_place(r); }, first_key);
     kept.zero_the_rest(weights);
@@ -173,7 +179,9 @@ class ForwardBlock {
     for (int r = 0; r < Out::kOwnRows; ++r) {
       const RowIndex index = result_index(own_place(r));
       const float sink = takes_sink ? *params_.sinks.at<float>(0, index.head) : -INFINITY;
-      const float factor = softmax.finish(r, score_unit(), sink) * plan_.keep_scale;
+      float factor = plan_.keep_scale;
+      if (sums_rounded_weights()) factor *= rounded_sums_.correction(r, softmax.row_sum[r]);
+      factor *= softmax.finish(r, score_unit(), sink);
       CUTE_UNROLL
       for (float& value : out.values[r]) value *= factor;
       if (Out::row(r) < rows_left() && Out::column(0) == 0) {
@@ -207,6 +215,7 @@ class ForwardBlock {
   const Work& work_;
   const CheckedSequence& sequence_;
   const Mask& mask_;
+  RoundedSums<typename T::Element, Scores> rounded_sums_;
 };
 
 template <class T, bool kIsDecode>

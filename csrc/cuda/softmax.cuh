@@ -26,11 +26,12 @@ struct OnlineSoftmax {
     for (int r = 0; r < kOwnRows; ++r) row_max[r] = -INFINITY;
   }
 
-  // Turns scores into weights relative to the new row_max, and shrinks `out` to match. A logit is
-  // a score times `unit`, which is positive. Subtracting comes before scaling: fused, the two would
-  // leave the largest of some huge scores with an exponent far from zero.
-  template <class Scores, class Out>
-  CUTE_DEVICE void update(Scores& scores, Out& out, float unit) {
+  // Turns scores into weights relative to the new row_max, and calls `shrink(factor of each row)`
+  // if earlier results must follow. A logit is a score times `unit`, which is positive. Subtracting
+  // comes before scaling: fused, the two would leave the largest of some huge scores with an
+  // exponent far from zero.
+  template <class Scores, class Shrink>
+  CUTE_DEVICE void update(Scores& scores, float unit, Shrink shrink) {
     const float to_log2 = unit * kLog2E;
     float rescale[kOwnRows];
     bool has_risen = false;
@@ -46,7 +47,7 @@ struct OnlineSoftmax {
       row_sum[r] *= rescale[r];
     }
     // After the first few tiles, a maximum seldom rises.
-    if (has_risen) out.for_each([&](float& value, int r, int) { value *= rescale[r]; });
+    if (has_risen) shrink(rescale);
     scores.for_each([&](float& score, int r, int) {
       score = exp2f((score - exponent_shift(row_max[r])) * to_log2);
       row_sum[r] += score;

@@ -148,7 +148,9 @@ def test_hidden_tiles_are_skipped(options, tiles, launches, monkeypatch):
     assert len(products) == tiles * (2 + 7)  # Forward's and backward's.
 
 
-def test_a_repeatable_mask_gradient_shares_no_cell(launches, monkeypatch):
+@pytest.fixture
+def repeatable_cells(launches, monkeypatch):
+    """Turns determinism on. Gives the address of every atomic addition."""
     builder = type(triton.runtime.interpreter.interpreter_builder)
     cells, add = [], builder.create_atomic_rmw
 
@@ -158,11 +160,24 @@ def test_a_repeatable_mask_gradient_shares_no_cell(launches, monkeypatch):
 
     monkeypatch.setattr(builder, "create_atomic_rmw", logged)
     torch.use_deterministic_algorithms(True)
-    try:
-        check(BACKEND, *qkv(20, 30, batch=2), mask=randn(30), wrt=(*QKV, "mask"))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert len(cells) == len(set(cells)) == 2 * 2 * 20 * 30
+    yield cells
+    torch.use_deterministic_algorithms(False)
+
+
+def test_a_repeatable_mask_gradient_shares_no_cell(repeatable_cells):
+    check(BACKEND, *qkv(20, 30, batch=2), mask=randn(30), wrt=(*QKV, "mask"))
+    assert len(repeatable_cells) == len(set(repeatable_cells)) == 2 * 2 * 20 * 30
+
+
+@pytest.mark.parametrize("shape", [(70, 1), (1, 90), (1, 1), (70, 90), (2, 1, 90)], ids=str)
+@pytest.mark.parametrize(("window", "align"), [((0, 0), "top_left"), ((5, 2), "bottom_right")])
+def test_a_repeatable_mask_gradient_is_as_narrow_as_the_window(
+    repeatable_cells, shape, window, align
+):
+    options = {"window": window, "align": align, "return_lse": True}
+    check(BACKEND, *qkv(70, 90), mask=randn(*shape), wrt=("mask",), **options)
+    assert len(repeatable_cells) == len(set(repeatable_cells))
+    assert max(repeatable_cells) - min(repeatable_cells) < 2 * 90 * (sum(window) + 1) * F32.itemsize
 
 
 def test_tiles_that_do_not_fit_give_way_to_the_smallest(launches, monkeypatch):
