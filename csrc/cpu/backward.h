@@ -5,8 +5,8 @@
 #include "cpu/dropout.h"
 #include "cpu/faint_cells.h"
 #include "cpu/gradient_sums.h"
+#include "cpu/patch_scores.h"
 #include "cpu/query_tile.h"
-#include "cpu/scores.h"
 #include "cpu/softmax.h"
 
 namespace sdpa::cpu::SDPA_ISA {
@@ -37,8 +37,8 @@ class BackwardWorker {
       : params_(params),
         plan_(plan),
         shared_(shared),
+        map_(map),
         products_(params),
-        adjuster_(params, map),
         faint_cells_(params, map),
         key_tile_(params, map, kDottedAndSummed, kDotted),
         key_sums_(params, plan, shared),
@@ -85,12 +85,13 @@ class BackwardWorker {
   //   P = exp(S - row_max) / row_sum,   dP = V dO,   dS = P * (dP - delta)
   //   dQ += K' dS,   dK += dS Q,   dV += P dO
   void absorb(Tile& query_tile, const Patch& patch) {
+    const PatchScores<Real> scores{weights_, patch, sequence_, map_, cap_slopes_};
     if (params_.grad_mask)
       products_.prefetcher.request(mask_rows(params_.grad_mask, sequence_, patch));
-    adjuster_.request_mask(products_.prefetcher, patch, sequence_);
+    scores.request_mask(params_.mask, products_.prefetcher);
 
     products_.dot(weights_, key_tile_.keys, query_tile.queries, patch);
-    adjuster_.adjust(weights_, patch, sequence_, cap_slopes_);
+    adjust_scores(params_, scores);
     products_.dot(grad_scores_, key_tile_.values, query_tile.grad_out, patch);
     differentiate_softmax(query_tile, patch);
     if (params_.grad_mask)
@@ -112,15 +113,24 @@ class BackwardWorker {
       store(shift + row, exponent_shift(load(query_tile.row_max + lane)));
       store(normalizer + row, inverse_sum(load(query_tile.row_sum + lane)));
     }
-    const auto step = [&, weights, grads, delta](int64_t key, int64_t row, Vector<Real> dropout) {
+    const auto step = [&, weights, grads, delta](int64_t key, int64_t row, Vector<Real> kept,
+                                                 Real keep_scale) {
       const Vector<Real> weight =
           exp(load(weights[key] + row) - load(shift + row)) * load(normalizer + row);
-      store(grads[key] + row, weight * (dropout * load(grads[key] + row) - load(delta + row)));
-      store(weights[key] + row, dropout * weight);
+      const Vector<Real> grad_weight = kept * keep_scale * load(grads[key] + row);
+      store(grads[key] + row, weight * (grad_weight - load(delta + row)));
+      store(weights[key] + row, kept * weight);
     };
-    if (params_.dropout.seed)
-      return for_each_dropout_factor<Real>(params_.dropout, sequence_, patch, step);
-    for_each_vector<Real>(patch, [&](int64_t key, int64_t row) { step(key, row, splat(Real{1})); });
+    if (params_.dropout.seed) {
+      const Real keep_scale = params_.dropout.keep_scale;
+      return for_each_dropout_factor<Real>(
+          params_.dropout, sequence_, patch,
+          [&, keep_scale](int64_t key, int64_t row, Vector<Real> kept) {
+            step(key, row, kept, keep_scale);
+          });
+    }
+    for_each_vector<Real>(patch,
+                          [&](int64_t key, int64_t row) { step(key, row, splat(Real{1}), 1); });
   }
 
   void differentiate_softcap(const Patch& patch) {
@@ -213,8 +223,8 @@ class BackwardWorker {
   const BackwardParams& params_;
   const BackwardPlan& plan_;
   const SharedSums<Real>& shared_;
+  const MaskMap<Real>& map_;
   Products<Operand> products_;
-  ScoreAdjuster<Real> adjuster_;
   FaintCells<Real> faint_cells_;
   KeyTile<Operand> key_tile_;
   KeySums<Real> key_sums_;

@@ -4,8 +4,9 @@
 #pragma once
 
 #include "cpu/decode_products.h"
+#include "cpu/mask_map.h"
+#include "cpu/row_scores.h"
 #include "cpu/schedule.h"
-#include "cpu/scores.h"
 #include "cpu/softmax.h"
 
 namespace sdpa::cpu::SDPA_ISA {
@@ -53,13 +54,13 @@ class DecodeWorker {
         scores_(capacity_, kDecodeStep),
         lane_sums_(capacity_, kLanes<Real>),
         rescale_(1, capacity_),
-        adjusts_(params.softcap != 0 || params.alibi_slopes || params.mask) {}
+        has_steps_(has_score_steps(params)) {}
 
   void attend(int64_t index) {
     const DecodeItem& item = start(index);
     for (int64_t head = 0; head < plan_.group_heads; ++head) {
       const Range rows{0, sequence_.rows};
-      pack_plain<Real>(
+      pack_row_major<Real>(
           queries_.from(head * rows.end),
           query_rows(params_.query, sequence_, first_head_ + head, rows, params_.key_dim),
           params_.scale);
@@ -141,13 +142,9 @@ class DecodeWorker {
   //   S = Q K',   P = exp(S - row_max),   O = O * rescale + P V
   void absorb(const RowsInPlace<Element>& keys, const RowsInPlace<Element>& values, Range range) {
     score_in_place<Real>(scores_, queries_, rows_, keys);
-    const bool plain = !adjusts_ && range.size() % kLanes<Real> == 0 &&
-                       seen_by_all_.intersect(range).size() == range.size();
-    for (int64_t head = 0, folded = 0; !plain && head < plan_.group_heads; ++head) {
-      for (int64_t row = 0; row < sequence_.rows; ++row, ++folded) {
-        adjust_scores(scores_[folded], first_head_ + head, row, range);
-      }
-    }
+    const bool shows_every_lane =
+        range.size() % kLanes<Real> == 0 && seen_by_all_.intersect(range).size() == range.size();
+    if (has_steps_ || !shows_every_lane) adjust_rows(range);
     for (int64_t row = 0; row < rows_; ++row) {
       rescale_[0][row] =
           update_row_softmax(scores_[row], range.size(), state_.row_max(row), lane_sums_[row]);
@@ -155,36 +152,11 @@ class DecodeWorker {
     WeightedSum<Element>{state_.output, scores_, rescale_.data, values}.run(rows_);
   }
 
-  // ScoreAdjuster's steps, for one row. Lanes past the last key end up hidden.
-  void adjust_scores(Real* scores, int64_t head, int64_t row, Range keys) const {
-    const auto update = [&](auto adjust) __attribute__((always_inline)) {
-      for (int64_t key = 0; key < keys.size(); key += kLanes<Real>) {
-        store(scores + key, adjust(load(scores + key), keys.begin + key));
+  void adjust_rows(Range keys) const {
+    for (int64_t head = first_head_, folded = 0; folded < rows_; ++head) {
+      for (int64_t row = 0; row < sequence_.rows; ++row, ++folded) {
+        adjust_scores(params_, RowScores<Real>{scores_[folded], sequence_, head, row, keys});
       }
-    };
-    if (params_.softcap != 0) {
-      const Real cap = params_.softcap, inverse_cap = 1 / params_.softcap;
-      update([=](Vector<Real> score, int64_t) { return cap * tanh(score * inverse_cap); });
-    }
-    if (params_.alibi_slopes) {
-      const Real slope = *params_.alibi_slopes.at<Real>(sequence_.index, head);
-      const int64_t position = row + sequence_.diagonal;
-      update(
-          [=](Vector<Real> score, int64_t key) { return add_alibi(score, slope, key - position); });
-    }
-    if (params_.mask) {
-      with_mask_element<Real>(params_.mask.dtype, [&](auto element) {
-        const auto* biases = params_.mask.at<decltype(element)>(sequence_.index, head, row);
-        const int64_t stride = params_.mask.column_stride;
-        update([=](Vector<Real> score, int64_t key) {
-          return add_bias(score, load_some<Real>(biases + key * stride, stride, keys.end - key));
-        });
-      });
-    }
-    const Range seen = sequence_.keys_seen_by_any({row, row + 1}).intersect(keys);
-    if (seen.size() < round_up(keys.size(), kLanes<Real>)) {
-      update(
-          [=](Vector<Real> score, int64_t key) { return hide_outside(score, seen.shifted(-key)); });
     }
   }
 
@@ -212,7 +184,7 @@ class DecodeWorker {
   Buffer<Real> scores_;     // folded rows x keys
   Buffer<Real> lane_sums_;  // Each row_sum, spread over a vector.
   Buffer<Real> rescale_;
-  bool adjusts_;
+  bool has_steps_;
   Range seen_by_all_;
   Sequence sequence_;
   int64_t first_head_ = 0, rows_ = 0;

@@ -30,7 +30,8 @@ SDPA_INLINE void draw_words(BitsOf<Vector<Real>> (&words)[4], uint64_t seed, uin
 }
 
 // Calls visit(key, lane, factors), counted from the patch's corner, for each vector of the patch.
-// A factor is 0 for a dropped weight, and 1 / (1 - p) for a kept one.
+// A factor is 0 for a dropped weight, and 1 for a kept one: weights may yet be rounded, so
+// keep_scale waits for their product.
 template <class Real, class Visit>
 SDPA_INLINE void for_each_dropout_factor(const Dropout& dropout, const Sequence& sequence,
                                          const Patch& patch, Visit visit) {
@@ -42,7 +43,6 @@ SDPA_INLINE void for_each_dropout_factor(const Dropout& dropout, const Sequence&
   const uint64_t head = patch.head + dropout.head_offset;
   const uint64_t batch = sequence.index + dropout.batch_offset;
   const LaneOf<Signed> threshold = dropout.threshold;
-  const Vector<Real> keep = splat(Real(dropout.keep_scale));
 
   for (int64_t draw = draws.begin; draw < draws.end; ++draw) {
     for (int64_t lane = 0; lane < rows.size(); lane += kLanes<Real>) {
@@ -52,7 +52,7 @@ SDPA_INLINE void for_each_dropout_factor(const Dropout& dropout, const Sequence&
         const int64_t key = draw * kKeysPerPhiloxDraw + i;
         if (key < keys.begin || key >= keys.end) continue;
         const Signed number = (Signed)((words[i / 2] >> (i % 2 * 16)) & 0xFFFF);
-        visit(key - keys.begin, lane, number >= threshold ? keep : Vector<Real>{});
+        visit(key - keys.begin, lane, number >= threshold ? splat(Real{1}) : Vector<Real>{});
       }
     }
   }

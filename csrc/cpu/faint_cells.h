@@ -46,8 +46,9 @@ class FaintCells {
     if (sequence.index == known_sequence_ && key_head == known_head_) return known_largest_;
     Vector<Real> largest{};
     const int64_t dim = params_.key_dim, stride = params_.key.column_stride;
+    const Range keys = sequence.keys_seen_by_any({0, sequence.rows});
     with_element<Real>(params_.key.dtype, [&](auto element) {
-      for (int64_t key = 0; key < sequence.keys; ++key) {
+      for (int64_t key = keys.begin; key < keys.end; ++key) {
         const auto* row = params_.key.at<decltype(element)>(sequence.key_batch, key_head, key);
         for (int64_t d = 0; d < dim; d += kLanes<Real>) {
           const Vector<Real> size = abs(load_some<Real>(row + d * stride, stride, dim - d));

@@ -3,8 +3,8 @@
 
 #include "cpu/dropout.h"
 #include "cpu/faint_cells.h"
+#include "cpu/patch_scores.h"
 #include "cpu/query_tile.h"
-#include "cpu/scores.h"
 #include "cpu/softmax.h"
 
 namespace sdpa::cpu::SDPA_ISA {
@@ -18,6 +18,7 @@ class ForwardWorker {
         : QueryTile<Operand>(params, kDotted), output(params.value_dim, kQueryTile) {}
 
     Buffer<Real> output;  // value_dim x rows, not yet divided by row_sum
+    alignas(kCacheLine) Real rounded_sum[kQueryTile];  // row_sum, of the weights as they multiply V
   };
 
  public:
@@ -27,8 +28,8 @@ class ForwardWorker {
 
   ForwardWorker(const ForwardParams& params, const MaskMap<Real>& map, int64_t block_tiles)
       : params_(params),
+        map_(map),
         products_(params),
-        adjuster_(params, map),
         faint_cells_(params, map),
         key_tile_(params, map, kDotted, kSummed),
         scores_(smaller(kKeyTile, params.max_keys), kQueryTile),
@@ -56,11 +57,18 @@ class ForwardWorker {
   }
 
  private:
+  // Divided by any other sum than that of the rounded weights, the output is off by a share of the
+  // values' mean. That hides in its own rounding, but does not cancel in backward's dP - delta.
+  bool sums_rounded_weights() const {
+    return Products<Operand>::kRoundsWeights && params_.for_backward;
+  }
+
   void sweep(TileSpan<Tile> tiles, Cell least_cell) {
     for (Tile& query_tile : tiles) {
       const FirstLogit<Real> first(params_, query_tile.head);
       std::fill_n(query_tile.row_max, kQueryTile, first.row_max);
       std::fill_n(query_tile.row_sum, kQueryTile, first.row_sum);
+      if (sums_rounded_weights()) std::fill_n(query_tile.rounded_sum, kQueryTile, first.row_sum);
       std::fill_n(query_tile.output.data, params_.value_dim * kQueryTile, Real{0});
       query_tile.least_cell = least_cell;
     }
@@ -74,26 +82,33 @@ class ForwardWorker {
     Real* row_max = query_tile.row_max + patch.first_lane();
     Real* row_sum = query_tile.row_sum + patch.first_lane();
     alignas(kCacheLine) Real rescale[kQueryTile];
+    const PatchScores<Real> scores{scores_, patch, sequence_, map_};
 
-    adjuster_.request_mask(products_.prefetcher, patch, sequence_);
+    scores.request_mask(params_.mask, products_.prefetcher);
     products_.dot(scores_, key_tile_.keys, query_tile.queries, patch);
-    adjuster_.adjust(scores_, patch, sequence_);
+    adjust_scores(params_, scores);
     update_softmax<Real>(scores_, patch.keys.size(), patch.rows.size(), row_max, row_sum, rescale);
+    if constexpr (Products<Operand>::kRoundsWeights) {
+      Real* rounded_sum = query_tile.rounded_sum + patch.first_lane();
+      if (sums_rounded_weights()) products_.sum_rounded(rounded_sum, scores_, patch, rescale);
+    }
     if (params_.dropout.seed) drop(scores_, patch);
     products_.sum_over_keys(query_tile.output, key_tile_.values, scores_, patch, rescale);
   }
 
   void drop(Matrix<Real> weights, const Patch& patch) const {
     for_each_dropout_factor<Real>(params_.dropout, sequence_, patch,
-                                  [weights](int64_t key, int64_t row, Vector<Real> factors) {
-                                    store(weights[key] + row, load(weights[key] + row) * factors);
+                                  [weights](int64_t key, int64_t row, Vector<Real> kept) {
+                                    store(weights[key] + row, load(weights[key] + row) * kept);
                                   });
   }
 
   void finish(const Tile& query_tile) {
+    const Real* sums = sums_rounded_weights() ? query_tile.rounded_sum : query_tile.row_sum;
+    const Real keep_scale = params_.dropout.keep_scale;
     alignas(kCacheLine) Real normalizers[kQueryTile];
     for (int64_t lane = 0; lane < kQueryTile; lane += kLanes<Real>) {
-      store(normalizers + lane, inverse_sum(load(query_tile.row_sum + lane)));
+      store(normalizers + lane, keep_scale * inverse_sum(load(sums + lane)));
     }
     unpack_transposed<Real>(query_tile.rows_in(params_.out, sequence_, params_.value_dim),
                             query_tile.output, normalizers);
@@ -117,8 +132,8 @@ class ForwardWorker {
   }
 
   const ForwardParams& params_;
+  const MaskMap<Real>& map_;
   Products<Operand> products_;
-  ScoreAdjuster<Real> adjuster_;
   FaintCells<Real> faint_cells_;
   KeyTile<Operand> key_tile_;
   Buffer<Real> scores_;  // keys x rows

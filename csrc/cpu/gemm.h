@@ -9,7 +9,7 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
-enum class Left { kPlain, kTransposed };
+enum class Left { kRowMajor, kTransposed };
 
 // How a product joins its result.
 template <class Real>
@@ -73,8 +73,8 @@ SDPA_INLINE void write_sums(const Product<Real, Word>& product,
 template <Left kLeft, int kRows, int kVectors, class Real, class Word>
 __attribute__((noinline)) void multiply_register_tile(const Product<Real, Word>& product,
                                                       int64_t first_row, int64_t first_column) {
-  const int64_t row_step = kLeft == Left::kPlain ? product.left.stride : 1;
-  const int64_t depth_step = kLeft == Left::kPlain ? 1 : product.left.stride;
+  const int64_t row_step = kLeft == Left::kRowMajor ? product.left.stride : 1;
+  const int64_t depth_step = kLeft == Left::kRowMajor ? 1 : product.left.stride;
   const Word* left = product.left.data + first_row * row_step;
   const Word* right = product.right.data + first_column;
 
@@ -145,7 +145,7 @@ struct VectorPairMultiplier {
   struct Session {};
 
   static void run(const Product<float, Word>& product, Prefetcher& prefetcher) {
-    multiply<Left::kPlain>(product, prefetcher);
+    multiply<Left::kRowMajor>(product, prefetcher);
   }
 };
 

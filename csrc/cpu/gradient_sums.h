@@ -1,8 +1,9 @@
 // Where backward adds up its gradients, in the accumulation type, until they are complete.
 #pragma once
 
+#include "cpu/patch.h"
+#include "cpu/prefetcher.h"
 #include "cpu/schedule.h"
-#include "cpu/scores.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 
@@ -81,7 +82,7 @@ class KeySums {
         value_{params.grad_value,
                params.value_dim,
                params.heads / params.value_heads,
-               1,
+               Real(params.dropout.keep_scale),
                shared.grad_value,
                {}} {
     if (plan.parts > 1) return;

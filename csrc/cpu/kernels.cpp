@@ -16,6 +16,12 @@ std::atomic<const Isa*>& selection() {
 
 Kernels kernels_for(Dtype dtype) { return selection().load()->kernels(dtype); }
 
+// The bfloat16 kernels may round weights, so wide results come from the float32 ones. Training is
+// the exception: both its passes must round scores alike, and only forward's results may be wide.
+Kernels tiled_kernels(const ForwardParams& params, Dtype result_dtype) {
+  return kernels_for(params.for_backward ? params.query.dtype : result_dtype);
+}
+
 }  // namespace
 
 void run_forward(const ForwardParams& params, const ThreadPool& pool) {
@@ -25,13 +31,12 @@ void run_forward(const ForwardParams& params, const ThreadPool& pool) {
   const bool decodes =
       params.max_rows <= kMaxDecodeRows && !params.dropout.seed && !params.for_backward;
   if (decodes) return kernels_for(params.query.dtype).decode(params, pool);
-  // The tiled kernels go by the results' dtype, so that wide ones never come from rounded weights.
-  kernels_for(params.out.dtype).forward(params, pool);
+  tiled_kernels(params, params.out.dtype).forward(params, pool);
 }
 
 void run_backward(const BackwardParams& params, const ThreadPool& pool) {
   if (params.sequences == 0 || params.heads == 0) return;
-  kernels_for(params.grad_query.dtype).backward(params, pool);
+  tiled_kernels(params, params.grad_query.dtype).backward(params, pool);
 }
 
 std::vector<const char*> supported_isas() {

@@ -1,10 +1,11 @@
 // A coarse map of the mask tensor, drawn once per call and shared by all heads that share the mask.
+// It covers only what the window reaches, and has a single cell along a broadcast dimension.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
-#include "common/params.h"
+#include "common/sequence.h"
 #include "cpu/simd/vector.h"
 #include "cpu/threads.h"
 #include "cpu/tiling.h"
@@ -19,6 +20,14 @@ enum class Cell : uint8_t {
   kMixed,
 };
 
+// The cells of kCellRows rows, by key / kCellKeys. Only those that their query tile reaches exist.
+struct CellBand {
+  const Cell* cells;
+  int64_t first, stride;
+
+  Cell operator[](int64_t cell) const { return cells[(cell - first) * stride]; }
+};
+
 template <class Real>
 class MaskMap {
   static constexpr Real kFaintBias = -8192;  // Takes in -10000 as bfloat16 rounds it.
@@ -26,39 +35,40 @@ class MaskMap {
   static constexpr int64_t kElementsPerThread = 1 << 17;
 
  public:
-  MaskMap(const ForwardParams& params, const ThreadPool& pool)
-      : mask_(params.mask),
-        heads_(mask_.head_stride ? params.heads : 1),
-        rows_(mask_.row_stride ? params.rows : 1),
-        keys_(params.keys),
-        bands_(ceil_div(rows_, kCellRows)),
-        cells_per_band_(ceil_div(keys_, kCellKeys)) {
+  MaskMap(const ForwardParams& params, const ThreadPool& pool) : mask_(params.mask) {
     if (!mask_) return;
+    sequence_ = Sequence(params, 0);  // With a mask, all are alike.
+    heads_ = mask_.head_stride ? params.heads : 1;
+    rows_ = mask_.row_stride ? params.rows : 1;
+    bands_ = ceil_div(rows_, kCellRows);
+    for (int64_t row = 0; row < rows_; row += kQueryTile) {
+      cells_per_band_ = larger(cells_per_band_, cells_in_reach(row).size());
+    }
     const int64_t slabs = (mask_.batch_stride ? params.sequences : 1) * heads_;
     cells_.resize(slabs * bands_ * cells_per_band_);
-    const int64_t workers = smaller(pool.threads, slabs * rows_ * keys_ / kElementsPerThread + 1);
+
+    const int64_t elements = slabs * rows_ * cells_per_band_ * kCellKeys;
+    const int64_t workers = smaller(pool.threads, elements / kElementsPerThread + 1);
     std::vector<Real> brightest(workers, -kInfinity<Real>);
     share_out(pool, workers, slabs * bands_, [&](int64_t worker, int64_t band) {
-      for (int64_t chunk = 0; chunk * kChunkKeys < keys_; ++chunk) {
-        const Real faint = with_mask_element<Real>(mask_.dtype, [&](auto element) {
-          return draw<decltype(element)>(band, Range{0, keys_}.tile(chunk, kChunkKeys));
-        });
-        if (faint > brightest[worker]) brightest[worker] = faint;
-      }
+      const Real faint = draw_band(band);
+      if (faint > brightest[worker]) brightest[worker] = faint;
     });
     brightest_faint_ = *std::max_element(brightest.begin(), brightest.end());
   }
 
-  // The cells, by key, of the band that holds this row.
-  const Cell* band(int64_t batch, int64_t head, int64_t row) const {
+  // The band that holds this row.
+  SDPA_INLINE CellBand band(int64_t batch, int64_t head, int64_t row) const {
     const int64_t slab = (mask_.batch_stride ? batch : 0) * heads_ + (mask_.head_stride ? head : 0);
-    return &cells_[(slab * bands_ + (mask_.row_stride ? row / kCellRows : 0)) * cells_per_band_];
+    if (!mask_.row_stride) row = 0;
+    return {cells_.data() + (slab * bands_ + row / kCellRows) * cells_per_band_, first_cell(row),
+            mask_.column_stride != 0};
   }
 
   // Cuts the cells below `least` off both ends of a range of keys.
   Range trim(int64_t batch, int64_t head, int64_t row, Range keys, Cell least) const {
     if (!mask_ || keys.empty()) return keys;
-    const Cell* cells = band(batch, head, row);
+    const CellBand cells = band(batch, head, row);
     Range kept = keys.tiles(kCellKeys);
     while (!kept.empty() && cells[kept.begin] < least) ++kept.begin;
     while (!kept.empty() && cells[kept.end - 1] < least) --kept.end;
@@ -69,14 +79,41 @@ class MaskMap {
   Real brightest_faint() const { return brightest_faint_; }
 
  private:
-  // Classifies a band's cells over a chunk of keys, and returns their brightest faint bias.
-  template <class Element>
-  Real draw(int64_t band, Range keys) {
-    constexpr int kWidth = kLanes<Real>;
-    const int64_t slab = band / bands_, stride = mask_.column_stride;
+  // Both halves of a query tile get its whole reach, since a patch may give one the other's keys.
+  SDPA_INLINE int64_t first_cell(int64_t row) const {
+    return larger((row & -kQueryTile) + sequence_.diagonal - sequence_.left, 0) / kCellKeys;
+  }
+
+  Range cells_in_reach(int64_t row) const {
+    if (!mask_.column_stride) return {0, 1};
+    const Range all_rows{0, sequence_.rows};
+    const Range rows = mask_.row_stride ? all_rows.tile(row / kQueryTile, kQueryTile) : all_rows;
+    return sequence_.keys_seen_by_any(rows).tiles(kCellKeys);
+  }
+
+  // Classifies a band's cells, and returns their brightest faint bias.
+  Real draw_band(int64_t band) {
+    const int64_t slab = band / bands_, all_keys = mask_.column_stride ? sequence_.keys : 1;
     const Range rows = Range{0, rows_}.tile(band % bands_, kCellRows);
-    const int64_t cell_count = ceil_div(keys.size(), kCellKeys);
-    Cell* cells = &cells_[band * cells_per_band_ + keys.begin / kCellKeys];
+    const Range reach = cells_in_reach(rows.begin);
+    const int64_t end = smaller(reach.end * kCellKeys, all_keys);
+    Cell* cells = cells_.data() + band * cells_per_band_;
+    Real brightest = -kInfinity<Real>;
+    for (int64_t key = reach.begin * kCellKeys; key < end; key += kChunkKeys) {
+      const Real faint = with_mask_element<Real>(mask_.dtype, [&](auto element) {
+        return draw<decltype(element)>(cells + (key / kCellKeys - reach.begin), slab, rows,
+                                       {key, smaller(key + kChunkKeys, end)});
+      });
+      brightest = max(faint, brightest);
+    }
+    return brightest;
+  }
+
+  // The same for a chunk of its keys.
+  template <class Element>
+  Real draw(Cell* cells, int64_t slab, Range rows, Range keys) const {
+    constexpr int kWidth = kLanes<Real>;
+    const int64_t stride = mask_.column_stride, cell_count = ceil_div(keys.size(), kCellKeys);
 
     // Extremes by cell and lane. Reading row after row keeps the mask a stream.
     Vector<Real> lowest[kChunkKeys / kCellKeys], highest[kChunkKeys / kCellKeys];
@@ -120,7 +157,8 @@ class MaskMap {
   }
 
   const TensorView& mask_;
-  int64_t heads_, rows_, keys_, bands_, cells_per_band_;
+  Sequence sequence_;
+  int64_t heads_ = 0, rows_ = 0, bands_ = 0, cells_per_band_ = 0;
   std::vector<Cell> cells_;
   Real brightest_faint_ = -kInfinity<Real>;
 };

@@ -76,7 +76,7 @@ SDPA_INLINE void load_transposed(Vector<Real> (&square)[kLanes<Real>], Matrix<El
 
 // to[row][column] = factor * from[row][column], padded with zeros to whole vectors.
 template <class Real>
-void pack_plain(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
+void pack_row_major(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
   with_element<Real>(from.tensor.dtype, [&](auto element) {
     const auto source = from.as<decltype(element)>();
     const int64_t rows = from.rows.size(), columns = from.columns;

@@ -23,29 +23,34 @@ class Products<BFloat16> {
     return round_up(ceil_div(depth, 2), PairMultiplier::kDepthStep);
   }
 
+  static Vector<float> first_of(Vector<Pair> pairs) { return (Vector<float>)(pairs << 16); }
+  static Vector<float> second_of(Vector<Pair> pairs) { return (Vector<float>)(pairs & 0xFFFF0000); }
+
  public:
+  static constexpr bool kRoundsWeights = true;
+
   using Session = PairMultiplier::Session;
 
   struct Rows {
     Rows(int64_t dim, Uses uses)
         : dim(dim),
           transposed(pairs_in(dim), kQueryTile),
-          plain(uses.sum ? pairs_in(kQueryTile) : 0, dim) {}
+          row_major(uses.sum ? pairs_in(kQueryTile) : 0, dim) {}
 
     Vector<float> column(int64_t d, int64_t lane) const {
       const Vector<Pair> pairs = load(transposed[d / 2] + lane);
-      return scale * (Vector<float>)(d % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+      return scale * (d % 2 ? second_of(pairs) : first_of(pairs));
     }
 
     int64_t dim;
     float scale = 1;  // It would round the operand, so it waits for the result.
-    Buffer<Pair> transposed, plain;
+    Buffer<Pair> transposed, row_major;
   };
 
   struct Keys {
     Keys(int64_t capacity, int64_t dim, Uses uses)
         : dim(dim),
-          plain(uses.dot ? capacity + kSpareRows : 0, pairs_in(dim)),
+          row_major(uses.dot ? capacity + kSpareRows : 0, pairs_in(dim)),
           transposed(uses.sum ? dim + kSpareRows : 0, padded_pairs(capacity)) {}
 
     // A patch may start at any pair, and its padding reaches up to a depth step further.
@@ -54,7 +59,7 @@ class Products<BFloat16> {
     }
 
     int64_t dim, first_key = 0;
-    Buffer<Pair> plain, transposed;
+    Buffer<Pair> row_major, transposed;
   };
 
   explicit Products(const ForwardParams& params)
@@ -67,19 +72,20 @@ class Products<BFloat16> {
     to.scale = scale;
     pack_transposed(widened(kQueryTile), from);
     pair_rows(to.transposed, widened(kQueryTile), {0, to.dim}, rows);
-    if (!to.plain.data) return;
-    pack_plain(widened(to.dim), from);
-    pair_rows(to.plain, widened(to.dim), {0, rows}, to.dim);
+    if (!to.row_major.data) return;
+    pack_row_major(widened(to.dim), from);
+    pair_rows(to.row_major, widened(to.dim), {0, rows}, to.dim);
   }
 
   void pack(Keys& to, const KeyRows& from) {
     const int64_t keys = from.keys.size();
     to.first_key = from.keys.begin;
-    if (to.plain.data) {
-      const Matrix<float> plain = widened(to.dim);
-      from.for_each_run(
-          [&](const TensorRows& run, int64_t place) { pack_plain(plain.from(place), run); });
-      pair_columns(to.plain, plain, keys, to.dim, pairs_in(to.dim));
+    if (to.row_major.data) {
+      const Matrix<float> row_major = widened(to.dim);
+      from.for_each_run([&](const TensorRows& run, int64_t place) {
+        pack_row_major(row_major.from(place), run);
+      });
+      pair_columns(to.row_major, row_major, keys, to.dim, pairs_in(to.dim));
     }
     if (to.transposed.data) {
       const Matrix<float> transposed = widened(kKeyTile + kWidth);
@@ -92,7 +98,7 @@ class Products<BFloat16> {
 
   void dot(Matrix<float> result, const Keys& keys, const Rows& rows, const Patch& patch) {
     PairMultiplier::run(
-        {result, keys.plain.from(patch.keys.begin - keys.first_key),
+        {result, keys.row_major.from(patch.keys.begin - keys.first_key),
          rows.transposed.from(0, patch.first_lane()), patch.keys.size(), patch.rows.size(),
          pairs_in(keys.dim), Update<float>::overwrite(rows.scale)},
         prefetcher);
@@ -109,12 +115,28 @@ class Products<BFloat16> {
         prefetcher);
   }
 
+  // sums = sums * rescale + each row's weights, rounded as sum_over_keys rounds them.
+  static void sum_rounded(float* sums, Matrix<float> weights, const Patch& patch,
+                          const float* rescale) {
+    const int64_t keys = patch.keys.size();
+    for (int64_t lane = 0; lane < patch.rows.size(); lane += kWidth) {
+      Vector<float> even{}, odd{};
+      for (int64_t key = 0; key < keys; key += 2) {
+        const Vector<float> next = key + 1 < keys ? load(weights[key + 1] + lane) : Vector<float>{};
+        const Vector<Pair> pairs = pair_lanes(load(weights[key] + lane), next);
+        even += first_of(pairs);
+        odd += second_of(pairs);
+      }
+      store(sums + lane, load(sums + lane) * load(rescale + lane) + (even + odd));
+    }
+  }
+
   void sum_over_rows(Matrix<float> sums, Matrix<float> weights, const Rows& rows,
                      const Patch& patch) {
     const int64_t depth = pairs_in(patch.rows.size());
     const Matrix<Pair> left{weights_.data, kQueryTile / 2};
     pair_columns(left, weights, patch.keys.size(), patch.rows.size(), depth);
-    PairMultiplier::run({sums, left, rows.plain.from(patch.first_lane() / 2), patch.keys.size(),
+    PairMultiplier::run({sums, left, rows.row_major.from(patch.first_lane() / 2), patch.keys.size(),
                          rows.dim, depth, Update<float>::add()},
                         prefetcher);
   }

@@ -24,30 +24,34 @@ constexpr Uses kDotted{true, false}, kSummed{false, true}, kDottedAndSummed{true
 template <class Real>
 class Products {
  public:
+  static constexpr bool kRoundsWeights = false;
+
   // What a thread holds while it multiplies.
   struct Session {};
 
   // A query tile's rows of Q or dO.
   struct Rows {
     Rows(int64_t dim, Uses uses)
-        : dim(dim), transposed(dim, kQueryTile), plain(uses.sum ? kQueryTile : 0, dim) {}
+        : dim(dim), transposed(dim, kQueryTile), row_major(uses.sum ? kQueryTile : 0, dim) {}
 
     // One element of each of a vector of rows, times the scale that they were packed with.
     Vector<Real> column(int64_t d, int64_t lane) const { return load(transposed[d] + lane); }
 
     int64_t dim;
-    Buffer<Real> transposed, plain;
+    Buffer<Real> transposed, row_major;
   };
 
   // A key tile's rows of K or V.
   struct Keys {
     Keys(int64_t capacity, int64_t dim, Uses)
-        : dim(dim), plain(Buffer<Real>::for_column_walks(capacity, dim)) {}
+        : dim(dim), row_major(Buffer<Real>::for_column_walks(capacity, dim)) {}
 
-    Matrix<Real> of(const Patch& patch) const { return plain.from(patch.keys.begin - first_key); }
+    Matrix<Real> of(const Patch& patch) const {
+      return row_major.from(patch.keys.begin - first_key);
+    }
 
     int64_t dim, first_key = 0;
-    Buffer<Real> plain;
+    Buffer<Real> row_major;
   };
 
   explicit Products(const ForwardParams&) {}
@@ -55,18 +59,19 @@ class Products {
   // The scale applies to `dot` alone.
   void pack(Rows& to, const TensorRows& from, Real scale = 1) {
     pack_transposed<Real>(to.transposed, from, scale);
-    if (to.plain.data) pack_plain<Real>(to.plain, from);
+    if (to.row_major.data) pack_row_major<Real>(to.row_major, from);
   }
 
   void pack(Keys& to, const KeyRows& from) {
     to.first_key = from.keys.begin;
-    from.for_each_run(
-        [&](const TensorRows& run, int64_t place) { pack_plain<Real>(to.plain.from(place), run); });
+    from.for_each_run([&](const TensorRows& run, int64_t place) {
+      pack_row_major<Real>(to.row_major.from(place), run);
+    });
   }
 
   void dot(Matrix<Real> result, const Keys& keys, const Rows& rows, const Patch& patch) {
     for (int64_t d = 0; d == 0 || d < keys.dim; d += kStretch) {
-      multiply<Left::kPlain, Real, Real>(
+      multiply<Left::kRowMajor, Real, Real>(
           {result, keys.of(patch).from(0, d), rows.transposed.from(d, patch.first_lane()),
            patch.keys.size(), patch.rows.size(), smaller(kStretch, keys.dim - d),
            d == 0 ? Update<Real>::overwrite() : Update<Real>::add()},
@@ -85,8 +90,8 @@ class Products {
 
   void sum_over_rows(Matrix<Real> sums, Matrix<Real> weights, const Rows& rows,
                      const Patch& patch) {
-    multiply<Left::kPlain, Real, Real>(
-        {sums, weights, rows.plain.from(patch.first_lane()), patch.keys.size(), rows.dim,
+    multiply<Left::kRowMajor, Real, Real>(
+        {sums, weights, rows.row_major.from(patch.first_lane()), patch.keys.size(), rows.dim,
          patch.rows.size(), Update<Real>::add()},
         prefetcher);
   }

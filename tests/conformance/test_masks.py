@@ -40,8 +40,8 @@ def test_rows_wholly_at_finfo_min_average_every_value(backend, dtype, rows, padd
 
 @pytest.mark.parametrize("options", [{"causal": True}, {"window": (20, 3)}])
 @pytest.mark.parametrize("rows", [5, 200])
-def test_finfo_min_counts_when_the_plain_keys_are_out_of_reach(backend, options, rows):
-    # The mask alone shows every row a plain key, but only beyond the row's diagonal.
+def test_finfo_min_counts_when_the_unmasked_keys_are_out_of_reach(backend, options, rows):
+    # The mask alone shows every row a key, but only beyond the row's diagonal.
     mask = as_mask(torch.arange(200) >= 199, "finfo.min")
     check(backend, *qkv(rows, 200), mask=mask, align="top_left", **options)
 
@@ -83,7 +83,7 @@ def test_a_huge_score_overcomes_a_finite_mask(backend, dtype, fill, size, rows):
 
 
 @pytest.mark.parametrize("rows", [3, 100])
-def test_very_low_plain_scores_lose_to_a_finite_mask(backend, rows):
+def test_very_low_unmasked_scores_lose_to_a_finite_mask(backend, rows):
     query, key, value = qkv(rows, 400, dtype=F64)
     query[..., 0], key[..., 0] = 400, 0
     key[:, :, :48, 0] = -400
@@ -91,10 +91,10 @@ def test_very_low_plain_scores_lose_to_a_finite_mask(backend, rows):
     check_drop_in(backend, query, key, value, mask, wrt=("value",))
 
 
-@pytest.mark.parametrize(("slope", "plain"), [(100.0, 0), (-100.0, 399)])
+@pytest.mark.parametrize(("slope", "unmasked"), [(100.0, 0), (-100.0, 399)])
 @pytest.mark.parametrize("rows", [3, 100])
-def test_alibi_overcomes_a_finite_mask(backend, slope, plain, rows):
-    mask = as_mask(torch.arange(400) == plain, -1e4, F64)
+def test_alibi_overcomes_a_finite_mask(backend, slope, unmasked, rows):
+    mask = as_mask(torch.arange(400) == unmasked, -1e4, F64)
     slopes = torch.tensor([0.01, slope], dtype=F64)
     check(backend, *qkv(rows, 400, dtype=F64), mask=mask, alibi_slopes=slopes, wrt=("value",))
 
@@ -160,3 +160,20 @@ def test_learned_bias_gradient_is_zero_where_hidden_and_not_where_the_bias_is(ba
     got = check_drop_in(backend, *qkv(200, 200), as_mask(visible, hiding), wrt=("mask",))
     assert not got.grad_mask[~visible].any()
     assert got.grad_mask[1:][visible[1:]].all()
+
+
+@pytest.mark.parametrize("hiding", HIDINGS)
+@pytest.mark.parametrize(("rows", "keys"), [(3, 400), (200, 330), (330, 100)])
+@pytest.mark.parametrize("window", [(0, 0), (37, 5), (150, None)], ids=str)
+@pytest.mark.parametrize("varies", ["1101", "0110", "1010", "1100", "0111", "1011"])
+def test_window_under_every_shape_of_mask(backend, hiding, rows, keys, window, varies):
+    full = 2, 2, rows, keys
+    shape = [size if flag == "1" else 1 for size, flag in zip(full, varies, strict=True)]
+    # Runs of hidden, mixed and visible scores, so that cells of every kind occur.
+    runs = torch.randint(-1, 4, (*shape[:2], shape[2] // 40 + 1, shape[3] // 40 + 1)) / 2
+    density = runs.repeat_interleave(40, 2).repeat_interleave(40, 3)[..., : shape[2], : shape[3]]
+    mask = as_mask(torch.rand(shape) < density, hiding)
+    inputs = qkv(rows, keys, 8, batch=2)
+    wrt = QKV if hiding == "bool" else (*QKV, "mask")
+    check(backend, *inputs, mask=mask, window=window, return_lse=True, wrt=wrt)
+    check(backend, *inputs, mask=mask.expand(full), window=window, wrt=())

@@ -49,6 +49,19 @@ def test_wide_results_are_not_rounded(dtype, rows):
     assert_matches(got, formula(), F32, **tensors)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("rows", [3, 70])
+def test_training_rounds_the_same_results_that_it_gives_wide(dtype, rows):
+    tensors = named(qkv(rows, 140, dtype=dtype, kv_heads=1))
+    wide = forward_and_backward(**tensors, wide_results=True, for_backward=True)
+    narrow = forward_and_backward(**tensors, for_backward=True)
+    assert {t.dtype for t in (wide.out, wide.grad_query, wide.grad_key, wide.grad_value)} == {F32}
+    assert_matches(wide, formula(), **tensors)
+    assert torch.equal(wide.lse, narrow.lse)
+    assert torch.equal(wide.out.to(dtype), narrow.out)
+    assert torch.equal(wide.grad_value.to(dtype), narrow.grad_value)
+
+
 @pytest.mark.parametrize("num_splits", [1, 2, 3, 7, 64, 5000])
 @pytest.mark.parametrize("keys", [1, 100, 1500])
 def test_any_number_of_splits_gives_the_same_answer(num_splits, keys):

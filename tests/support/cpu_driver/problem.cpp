@@ -41,7 +41,9 @@ class Drawing {
     draw_inputs();
     draw_options();
     if (storage_ == Storage::kDense && !one_in(3)) draw_mask();
-    allocate_results(one_in(4) && has_wide_kernels ? wide_ : dtype_);
+    // Training runs the query's own kernels whatever the results, and saves a wide output.
+    const Dtype results = one_in(4) && (has_wide_kernels || params_.for_backward) ? wide_ : dtype_;
+    allocate_results(params_.for_backward && !one_in(4) ? wide_ : results, results);
   }
 
  private:
@@ -305,9 +307,9 @@ class Drawing {
     params_.mask = mask.view();
   }
 
-  void allocate_results(Dtype dtype) {
+  void allocate_results(Dtype out_dtype, Dtype dtype) {
     Results& results = problem_.blank_results;
-    results.out = Tensor(dtype, like_query(params_.value_dim), dense_layout());
+    results.out = Tensor(out_dtype, like_query(params_.value_dim), dense_layout());
     results.row_max = results.row_sum = Tensor(wide_, like_query(1));
     if (!problem_.differentiated) return;
     results.grad_query = Tensor(dtype, problem_.query.shape(), dense_layout());
@@ -352,8 +354,7 @@ BackwardParams Problem::params_writing_to(const Results& results) const {
 std::string Problem::describe() const {
   std::ostringstream text;
   const auto show = [&](const char* name, const Tensor& tensor) {
-    constexpr const char* kDtypes[] = {"bool", "float16", "bfloat16", "float32", "float64"};
-    text << "  " << name << ' ' << kDtypes[int(tensor.dtype())];
+    text << "  " << name << ' ' << name_of(tensor.dtype());
     for (const int64_t size : tensor.shape()) text << ' ' << size;
     text << '\n';
   };

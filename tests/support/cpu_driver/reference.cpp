@@ -243,9 +243,9 @@ class Reference {
   const Results& got_;
   // The error of a weight or a sum, relative to its terms' sizes.
   const double sum_error_ = problem_.query.dtype() == Dtype::kFloat64 ? 1e-12 : 5e-5;
-  // Only bfloat16 results may come from rounded weights.
-  const double operand_error_ =
-      got_.out.dtype() == Dtype::kBFloat16 ? rounding(Dtype::kBFloat16) : 0;
+  // Only bfloat16 results, and training in bfloat16, may come from rounded weights.
+  const Dtype operand_ = params_.for_backward ? problem_.query.dtype() : got_.out.dtype();
+  const double operand_error_ = operand_ == Dtype::kBFloat16 ? rounding(operand_) : 0;
 
   Grid<double> query_ = widened(problem_.query), key_ = widened(problem_.key),
                value_ = widened(problem_.value), grad_out_ = widened(problem_.grad_out),
