@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.cuda_builds import BUILDS, ROOT, needs_toolkit
+from tests.support.cuda_builds import BUILDS, ROOT, needs_toolkit, require_toolkit
 
 pytestmark = [needs_toolkit, pytest.mark.slow]
 
@@ -20,6 +20,7 @@ SHOW = "from sdpa._backends.cuda import CUDA; print(CUDA.contents)"
 
 
 def test_a_requested_subset_is_built_and_loaded(tmp_path):
+    require_toolkit()
     folders = ["--build-lib", tmp_path, "--build-temp", BUILDS / "setup"]
     command = [sys.executable, "setup.py", "build", *folders]
     subprocess.run(command, cwd=ROOT, env=os.environ | ENVIRONMENT, check=True)

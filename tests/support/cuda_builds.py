@@ -1,5 +1,6 @@
 """Native builds that tests make for themselves, kept under build/tests and redone by content."""
 
+import os
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,7 +19,19 @@ _SUFFIXES = (".h", ".hpp", ".cuh", ".cpp", ".cu")
 
 _nvcc, _cutlass = cuda_options.find_nvcc(), cuda_options.find_cutlass()
 TOOLKIT = Toolkit(_nvcc, _cutlass) if _nvcc and _cutlass else None
-needs_toolkit = pytest.mark.skipif(TOOLKIT is None, reason="needs nvcc and nvidia-cutlass")
+_HOW_TO_INSTALL = (
+    "needs nvcc and CUTLASS: install the CUDA toolkit, with nvcc on the path or under CUDA_HOME, "
+    "and run `pip install nvidia-cutlass` or set CUTLASS_DIR"
+)
+# In CI a skip would go unnoticed, so there the test runs, and fails in `require_toolkit`.
+needs_toolkit = pytest.mark.skipif(
+    TOOLKIT is None and not os.environ.get("CI"), reason=_HOW_TO_INSTALL
+)
+
+
+def require_toolkit():
+    if TOOLKIT is None:
+        pytest.fail(_HOW_TO_INSTALL, pytrace=False)
 
 
 @contextmanager
@@ -27,6 +40,7 @@ def cached_build(name):
 
     The mirror's timestamps change only with the text, so a checkout or a touch rebuilds nothing.
     """
+    require_toolkit()
     folder = BUILDS / name
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):

@@ -11,11 +11,12 @@ from gen.render_cuda import cuda_sources
 from gen.torch_flags import torch_compile_flags, torch_link_flags
 from gen.variants.cuda import Selection
 from sdpa import _C
-from tests.support.cuda_builds import TOOLKIT, cached_build
+from tests.support.cuda_builds import TOOLKIT, cached_build, needs_toolkit
 
-needs_emulator = pytest.mark.skipif(
-    TOOLKIT is None or platform.system() != "Linux" or "avx2" not in _C.cpu_isas(),
-    reason="the emulator needs Linux, AVX2, and the headers of CUDA and nvidia-cutlass",
+needs_emulator = (
+    needs_toolkit
+    if platform.system() == "Linux" and "avx2" in _C.cpu_isas()
+    else pytest.mark.skip(reason="the emulator needs Linux and AVX2")
 )
 
 _MACHINE_FLAGS = ["-mavx2", "-mf16c", "-mfma", "-fcf-protection=none"]
@@ -73,7 +74,7 @@ def operator_library():
 def driver_program(sanitizer, selection):
     """driver.cpp, under `-fsanitize=<sanitizer>` unless that is None."""
     flags = [f"-fsanitize={sanitizer}", "-g1"] if sanitizer else []
-    with cached_build(f"driver-{sanitizer or 'plain'}") as (build, root):
+    with cached_build(f"driver-{sanitizer or 'unsanitized'}") as (build, root):
         objects, includes = _compile_kernels(build, root, selection, flags)
         objects += build.compile(
             [Source(root / "tests/support/emulator/driver.cpp")], includes + flags

@@ -34,10 +34,10 @@ class _Counts(ctypes.Structure):
 
 @cache
 def _load():
+    library = ctypes.CDLL(str(operator_library()))
     schemas = torch.library.Library("sdpa_emulated", "DEF")
     for name in _OPERATORS:
         schemas.define(str(getattr(torch.ops.sdpa, name).default._schema).removeprefix("sdpa::"))
-    library = ctypes.CDLL(str(operator_library()))
     library.emulator_settings.restype = ctypes.POINTER(_Settings)
     library.emulator_counts.restype = ctypes.POINTER(_Counts)
     forward, backward = (getattr(torch.ops.sdpa_emulated, name).default for name in _OPERATORS)
