@@ -10,7 +10,7 @@ from gen.variants.dtypes import DTYPES, Dtype
 def cpu_sources(folder: Path, machine: str) -> dict[Source, str]:
     """Each file with its text, in the order to link them.
 
-    Of an inline function that several objects define, the linker keeps the first. With the plainest
+    Of an inline function that several objects define, the linker keeps the first. With the lowest
     instruction set first, code shared with it never holds an instruction that it lacks.
     """
     texts = {Source(folder / "cpu_table.cpp"): _cpu_table(machine)}

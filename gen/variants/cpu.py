@@ -62,7 +62,7 @@ def isas_for(machine: str) -> list[Isa]:
 
 
 def cpu_variants(machine: str) -> list[CpuVariant]:
-    """Each variant once, from the plainest instruction set up."""
+    """Each variant once, from the lowest instruction set up."""
     variants = (
         cpu_variant(isa, pass_name, dtype)
         for isa in reversed(isas_for(machine))

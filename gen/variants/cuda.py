@@ -1,4 +1,4 @@
-"""The CUDA kernels' variants: pass by type by head dim, each plain and with all options."""
+"""The CUDA kernels' variants: pass by type by head dim, each basic and with all options."""
 
 from dataclasses import dataclass
 
@@ -58,7 +58,7 @@ class CudaVariant:
     @property
     def name(self) -> str:
         tile = f"{self.tiling.rows}x{self.tiling.keys}"
-        kind = "options" if self.has_options else "plain"
+        kind = "options" if self.has_options else "basic"
         return f"{self.kernel}_{self.dtype.name}_{self.head_dim}_{tile}_{kind}"
 
 

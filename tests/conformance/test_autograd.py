@@ -10,7 +10,7 @@ from tests.support.conformance.checks import QKV, as_pytorch_call, check, check_
 from tests.support.inputs import LAYOUTS
 
 VARIANTS = {
-    "plain": {},
+    "basic": {},
     "causal": {"causal": True},
     "window": {"window": (3, 1), "align": "top_left"},
     "softcap": {"softcap": 0.8},

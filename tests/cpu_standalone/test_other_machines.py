@@ -18,7 +18,7 @@ def test_aarch64_under_qemu():
         compiler="aarch64-linux-gnu-g++",
         machine="aarch64",
         link_flags=("-static",),
-        launcher=("qemu-aarch64", "-cpu", "cortex-a53"),  # Plain ARMv8.0.
+        launcher=("qemu-aarch64", "-cpu", "cortex-a53"),  # ARMv8.0, with no extensions.
     ).build()
     assert driver.supported_isas() == ["neon", "portable"]
     driver.check("neon", problems=300, most_work=1e7)

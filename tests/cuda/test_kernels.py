@@ -35,7 +35,7 @@ def gradients(attend, inputs):
 
 
 @pytest.mark.parametrize("gpu", [A100, A10], ids=lambda gpu: gpu.architecture)
-@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["plain", "options"])
+@pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["basic", "options"])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 @pytest.mark.parametrize("dim", HEAD_DIMS)
 def test_every_variant_is_right_and_free_of_bank_conflicts(dim, dtype, options, gpu):

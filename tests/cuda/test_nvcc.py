@@ -77,13 +77,13 @@ def test_kernels_use_tensor_cores_ldmatrix_and_cp_async(part, capability):
 
 @pytest.mark.parametrize("capability", ARCHITECTURES.capabilities)
 @pytest.mark.parametrize("part", PARTS)
-def test_plain_variants_up_to_head_dim_128_do_not_spill(part, capability):
-    plain = [v for v in variants_in(SELECTIONS[part]) if not v.has_options and v.head_dim <= 128]
+def test_basic_variants_up_to_head_dim_128_do_not_spill(part, capability):
+    basic = [v for v in variants_in(SELECTIONS[part]) if not v.has_options and v.head_dim <= 128]
     stack_bytes = {
         variant.name: int(re.search(r"STACK:(\d+)", usage)[1])
-        for variant, usage in reports(library(part), "-res-usage", capability, plain)
+        for variant, usage in reports(library(part), "-res-usage", capability, basic)
     }
-    assert stack_bytes == {variant.name: 0 for variant in plain}
+    assert stack_bytes == {variant.name: 0 for variant in basic}
 
 
 LOAD = """

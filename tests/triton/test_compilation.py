@@ -24,14 +24,14 @@ def launch_all(dim, dtype, variant):
     for rows in (256, 16):
         inputs = qkv(rows, 1024, dim, dtype, heads=4, kv_heads=1)
         options = {"causal": True}
-        if variant != "plain":
+        if variant != "basic":
             options |= {"window": (900, 0), "softcap": 30.0, "dropout_p": 0.1, "return_lse": True}
             options |= {"alibi_slopes": randn(4), "sinks": randn(4)}
         if variant == "masked":
             options["mask"] = leaf(randn(1, 4, rows, 1024))
         with torch.set_grad_enabled(rows > 16):
             results = sdpa.attention(*map(leaf, inputs), **options)
-        results = [results] if variant == "plain" else results
+        results = [results] if variant == "basic" else results
         if rows > 16:
             torch.autograd.backward(results, [torch.ones_like(result) for result in results])
 
@@ -43,13 +43,13 @@ def assembly(kernel):
 def table_entries():
     by_default = {
         ("sm_80", 128, F16, "masked"),
-        ("sm_90", 128, BF16, "plain"),
-        ("gfx942", 64, F32, "plain"),
+        ("sm_90", 128, BF16, "basic"),
+        ("gfx942", 64, F32, "basic"),
     }
     for architecture in TABLES:
         for dim in HEAD_DIMS:
             for dtype in (F32, BF16 if architecture == "sm_90" else F16):
-                for variant in ("plain", "options", "masked"):
+                for variant in ("basic", "options", "masked"):
                     case = architecture, dim, dtype, variant
                     marks = () if case in by_default else pytest.mark.slow
                     yield pytest.param(*case, marks=marks, id="-".join(map(str, case)))
@@ -108,7 +108,7 @@ def test_the_last_resort_fits_the_smallest_gpus(architecture, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", [B200, RTX5090], ids=lambda gpu: gpu.architecture)
 @pytest.mark.parametrize(
-    ("dim", "dtype", "variant"), [(64, F32, "plain"), (128, BF16, "masked"), (256, F16, "plain")]
+    ("dim", "dtype", "variant"), [(64, F32, "basic"), (128, BF16, "masked"), (256, F16, "basic")]
 )
 def test_gpus_with_no_table_of_their_own(gpu, dim, dtype, variant):
     with compiled_for(gpu) as kernels, sdpa.backend("triton"):

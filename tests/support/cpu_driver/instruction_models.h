@@ -1,4 +1,4 @@
-// AVX512-BF16 and AMX in plain C++, after the pseudocode in Intel's Software Developer's Manual.
+// AVX512-BF16 and AMX in portable C++, after the pseudocode in Intel's Software Developer's Manual.
 // Where the CPU would fault, these throw.
 #pragma once
 

@@ -1,4 +1,4 @@
-// Attention and its gradients as plain loops in double precision.
+// Attention and its gradients as simple loops in double precision.
 #pragma once
 
 #include "problem.h"

@@ -1,4 +1,4 @@
-// ldmatrix.x4, plain and transposing.
+// ldmatrix.x4, with and without transposing.
 #pragma once
 
 #include <cuda_runtime.h>
