@@ -13,10 +13,23 @@ from tests.support.cpu_driver import builds
 from tests.support.cpu_driver.builds import MODELS, Driver, build_program, need, on_x86, output_of
 
 
+@pytest.fixture(scope="module")
+def driver():
+    return Driver("models", MODELS, (BFLOAT16,), flags=("-Og",)).build()
+
+
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
-def test_kernels_on_the_model(model):
-    driver = Driver("models", MODELS, (BFLOAT16,), flags=("-Og",)).build()
+def test_kernels_on_the_model(driver, model):
     driver.check(model.name, problems=200, most_work=2e7)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
+@pytest.mark.parametrize("value_mean", [8, 64])
+@pytest.mark.parametrize(("window_left", "dropout_p"), [(200, 0), (3, 0), (200, 0.01), (3, 0.3)])
+def test_values_with_a_mean(driver, model, value_mean, window_left, dropout_p):
+    printed = output_of(driver.folder / "driver", model.name, value_mean, window_left, dropout_p)
+    factors = dict(zip(("out", "dQ", "dK", "dV"), map(float, printed.split()), strict=True))
+    assert all(factor < 3 for factor in factors.values()), factors
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import hypothesis
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,7 +12,6 @@ from tests.support.compare import (
     accumulation_dtype,
     assert_close,
     assert_lse_close,
-    error_limit,
     leaf,
     randn,
 )
@@ -54,19 +52,6 @@ def as_pytorch_call(query, key, value, *, mask=None, causal=False, align="top_le
     )
 
 
-def _is_well_conditioned(out, lse, grad_out, leaves, grads):
-    """Whether rounding `out` leaves room in the tolerance for a kernel's own errors.
-
-    Backward reads the rounded output, which acts as a small gradient on the LSE. Random problems
-    now and then have true gradients that cancel to less than that. Only the oracle decides.
-    """
-    dtype = grad_out.dtype
-    grad_lse = (grad_out * (out - out.to(dtype))).sum(-1)
-    shifts = torch.autograd.grad(lse, leaves, grad_lse, materialize_grads=True)
-    pairs = zip(shifts, grads, strict=True)
-    return all(shift.abs().max() <= error_limit(grad, dtype) / 4 for shift, grad in pairs)
-
-
 def check(backend, query, key, value, *, wrt=QKV, grad_out=None, call=sdpa.attention, **options):
     """Compare the output, the LSE if asked for, and the gradients of the arguments in `wrt`.
 
@@ -97,9 +82,7 @@ def check(backend, query, key, value, *, wrt=QKV, grad_out=None, call=sdpa.atten
     if wrt:
         grads = torch.autograd.grad(got, [ours[n] for n in wrt], list(map(backend.place, upstream)))
         leaves = [exact[name] for name in wrt]
-        wants = torch.autograd.grad(want, leaves, [g.double() for g in upstream], retain_graph=True)
-        if hypothesis.currently_in_test_context():
-            hypothesis.assume(_is_well_conditioned(*exact_results, upstream[0], leaves, wants))
+        wants = torch.autograd.grad(want, leaves, [g.double() for g in upstream])
         for name, grad, want_grad in zip(wrt, grads, wants, strict=True):
             assert grad.dtype == given[name].dtype
             # A float32 mask beside float64 inputs has a gradient of its own precision.

@@ -2,6 +2,7 @@
 //
 //   driver                                          lists the instruction sets that this CPU has
 //   driver ISA FIRST_SEED COUNT MOST_WORK DTYPE...  runs problems of up to MOST_WORK multiply-adds
+//   driver ISA VALUE_MEAN WINDOW_LEFT DROPOUT_P     prints the errors of a `Cancelling` problem
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -91,14 +92,21 @@ std::string check(const Problem& problem, bool again) {
                                     : "results differ after failed allocations, in another order";
 }
 
-int run(const std::vector<std::string>& arguments) {
+int print_errors(const std::vector<std::string>& arguments) {
+  const Problem problem(
+      Cancelling{std::stod(arguments[1]), std::stoll(arguments[2]), std::stod(arguments[3])});
+  const Results results = solve(problem, {1, run_in_reverse}, [](auto pass) { pass(); });
+  for (const double error : errors_over_rounding(problem, results)) std::printf("%g\n", error);
+  return EXIT_SUCCESS;
+}
+
+int check_problems(const std::vector<std::string>& arguments) {
   constexpr uint64_t kRepeatEvery = 4;
   const std::map<std::string, Dtype> names{{"float16", Dtype::kFloat16},
                                            {"bfloat16", Dtype::kBFloat16},
                                            {"float32", Dtype::kFloat32},
                                            {"float64", Dtype::kFloat64}};
   require(arguments.size() > 4, "usage: driver ISA FIRST_SEED COUNT MOST_WORK DTYPE...");
-  require(cpu::select_isa(arguments[0]), "this CPU or this build lacks that instruction set");
   const uint64_t first = std::stoull(arguments[1]), count = std::stoull(arguments[2]);
   std::vector<Dtype> dtypes;
   for (size_t i = 4; i < arguments.size(); ++i) dtypes.push_back(names.at(arguments[i]));
@@ -116,6 +124,11 @@ int run(const std::vector<std::string>& arguments) {
   }
   std::printf("%d right, on up to %d threads\n", int(right), int(most_workers));
   return right == count ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+int run(const std::vector<std::string>& arguments) {
+  require(cpu::select_isa(arguments[0]), "this CPU or this build lacks that instruction set");
+  return arguments.size() == 4 ? print_errors(arguments) : check_problems(arguments);
 }
 
 }  // namespace

@@ -46,6 +46,28 @@ class Drawing {
     allocate_results(params_.for_backward && !one_in(4) ? wide_ : results, results);
   }
 
+  void draw(const Cancelling& cancelling) {
+    dtype_ = Dtype::kBFloat16;
+    wide_ = Dtype::kFloat32;
+    problem_.threads = params_.sequences = 1;
+    params_.heads = params_.key_heads = params_.value_heads = 2;
+    params_.key_dim = params_.value_dim = 64;
+    rows_ = 141;
+    keys_ = 200;
+    place_rows();
+    place_keys();
+    problem_.differentiated = params_.for_backward = true;
+    params_.query = (problem_.query = random_rows(dtype_, params_.key_dim)).view();
+    params_.key = (problem_.key = random_keys(params_.heads, params_.key_dim)).view();
+    problem_.value = random_keys(params_.heads, params_.value_dim, cancelling.value_mean);
+    params_.value = problem_.value.view();
+    params_.grad_out = (problem_.grad_out = random_rows(dtype_, params_.value_dim)).view();
+    params_.scale = 0.25;
+    params_.window = {cancelling.window_left, 0, 0, true};
+    if (cancelling.dropout_p > 0) params_.dropout = random_dropout(cancelling.dropout_p);
+    allocate_results(wide_, dtype_);
+  }
+
  private:
   int64_t between(int64_t least, int64_t most) { return least + bits_() % (most - least + 1); }
   bool one_in(int64_t count) { return between(1, count) == 1; }
@@ -230,12 +252,12 @@ class Drawing {
     return tensor;
   }
 
-  Tensor random_keys(int64_t heads, int64_t columns) {
+  Tensor random_keys(int64_t heads, int64_t columns, double mean = 0) {
     Tensor tensor(dtype_, {params_.key_batches, heads, params_.keys, columns}, any_layout());
     for (const Placement& sequence : problem_.sequences) {
       for_each_index({1, heads, int64_t(sequence.keys.size()), columns}, [&](const Shape& at) {
         const Slot slot = sequence.keys[at[2]];
-        tensor.set({slot.batch, at[1], slot.row, at[3]}, uniform(2));
+        tensor.set({slot.batch, at[1], slot.row, at[3]}, mean + uniform(2));
       });
     }
     return tensor;
@@ -273,18 +295,19 @@ class Drawing {
     if (one_in(4)) {
       params_.sinks = (problem_.sinks = random_numbers({1, params_.heads, 1, 1}, 4)).view();
     }
-    if (one_in(5)) {
-      const double p = one_of({0.1, 0.1, 0.6, 1.0});
-      const auto offset = [&] { return one_of<int64_t>({0, between(1, 99), (1ll << 32) - 9}); };
-      problem_.dropout_seed = bits_();
-      params_.dropout = {&problem_.dropout_seed,
-                         uint32_t(p * 65536 + 0.5),
-                         p == 1 ? 0 : 1 / (1 - p),
-                         offset(),
-                         offset(),
-                         offset(),
-                         offset()};
-    }
+    if (one_in(5)) params_.dropout = random_dropout(one_of({0.1, 0.1, 0.6, 1.0}));
+  }
+
+  Dropout random_dropout(double p) {
+    const auto offset = [&] { return one_of<int64_t>({0, between(1, 99), (1ll << 32) - 9}); };
+    problem_.dropout_seed = bits_();
+    return {&problem_.dropout_seed,
+            uint32_t(p * 65536 + 0.5),
+            p == 1 ? 0 : 1 / (1 - p),
+            offset(),
+            offset(),
+            offset(),
+            offset()};
   }
 
   // Blocks that are wholly hidden, faint, clear or mixed, so that every kind of cell occurs.
@@ -337,6 +360,8 @@ class Drawing {
 Problem::Problem(uint64_t seed, double most_work, const std::vector<Dtype>& dtypes) {
   Drawing(*this, seed).draw(most_work, dtypes);
 }
+
+Problem::Problem(const Cancelling& cancelling) { Drawing(*this, 0).draw(cancelling); }
 
 BackwardParams Problem::params_writing_to(const Results& results) const {
   BackwardParams all = params;

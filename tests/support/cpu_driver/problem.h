@@ -19,9 +19,17 @@ struct Results {
   Tensor grad_query, grad_key, grad_value, grad_mask, grad_sinks;
 };
 
+// Causal training in bfloat16 on values with a mean, so that dP - delta cancels.
+struct Cancelling {
+  double value_mean;
+  int64_t window_left;
+  double dropout_p;
+};
+
 struct Problem {
   // The problem has about this many multiply-adds at most, and one of these dtypes.
   Problem(uint64_t seed, double most_work, const std::vector<Dtype>& dtypes);
+  explicit Problem(const Cancelling& cancelling);
   Problem(const Problem&) = delete;  // `params` points into it.
 
   BackwardParams params_writing_to(const Results& results) const;

@@ -61,9 +61,23 @@ Bounded dot(const double* a, const double* b, int64_t size, double relative_erro
   return sum;
 }
 
+double error_over_rounding(const Tensor& tensor, Grid<Bounded>& exact) {
+  const auto rounded = [](double value) { return cpu::widen(cpu::narrow<cpu::BFloat16>(value)); };
+  double squares = 0, least_squares = 0;
+  for_each_index(tensor.shape(), [&](const Shape& at) {
+    const double want = exact[at].value;
+    squares += std::pow(rounded(tensor.get(at)) - want, 2);
+    least_squares += std::pow(rounded(want) - want, 2);
+  });
+  return std::sqrt(squares / least_squares);
+}
+
+// Which output the gradients are derived from.
+enum class Saved { kKernels, kExact };
+
 class Reference {
  public:
-  Reference(const Problem& problem, const Results& got)
+  Reference(const Problem& problem, const Results& got, Saved saved)
       : problem_(problem), params_(problem.params), got_(got) {
     for (int64_t index = 0; index < params_.sequences; ++index) {
       const Placement& sequence = problem.sequences[index];
@@ -72,6 +86,9 @@ class Reference {
         for (int64_t row = 0; row < sequence.rows; ++row) {
           const Row place{index, head, row, {sequence.query_batch, head, sequence.first_row + row}};
           attend(place);
+          for (int64_t d = 0; saved == Saved::kExact && d < params_.value_dim; ++d) {
+            place.of(saved_out_)[d] = place.of(out_)[d].value;
+          }
           if (problem.differentiated) differentiate(place);
         }
       }
@@ -91,6 +108,12 @@ class Reference {
     compare("grad_mask", got_.grad_mask, grad_mask_);
     compare("grad_sinks", got_.grad_sinks, grad_sinks_);
     return error_.str();
+  }
+
+  std::array<double, 4> errors_over_rounding() {
+    return {error_over_rounding(got_.out, out_), error_over_rounding(got_.grad_query, grad_query_),
+            error_over_rounding(got_.grad_key, grad_key_),
+            error_over_rounding(got_.grad_value, grad_value_)};
   }
 
  private:
@@ -183,13 +206,12 @@ class Reference {
     }
   }
 
-  // Like the kernels, this takes `out` as forward rounded it.
   void differentiate(const Row& place) {
     const double *query = place.of(query_), *grad_out = place.of(grad_out_);
     // A float32 grad_out is rounded too, where the products take bfloat16.
     const double grad_rounding = problem_.grad_out.dtype() == Dtype::kFloat32 ? operand_error_ : 0;
     Bounded delta =
-        dot(place.of(got_out_), grad_out, params_.value_dim, sum_error_ + grad_rounding);
+        dot(place.of(saved_out_), grad_out, params_.value_dim, sum_error_ + grad_rounding);
     if (problem_.grad_lse) delta.add({-1, sum_error_}, problem_.grad_lse.get(place.at));
     if (problem_.sinks) grad_sinks_[{0, place.head}].add(delta, -sink_weight_);
 
@@ -249,7 +271,7 @@ class Reference {
 
   Grid<double> query_ = widened(problem_.query), key_ = widened(problem_.key),
                value_ = widened(problem_.value), grad_out_ = widened(problem_.grad_out),
-               got_out_ = widened(got_.out);
+               saved_out_ = widened(got_.out);
   Grid<Bounded> out_ = unwritten(got_.out), lse_ = unwritten(got_.row_max),
                 grad_query_ = unwritten(got_.grad_query), grad_key_ = unwritten(got_.grad_key),
                 grad_value_ = unwritten(got_.grad_value), grad_mask_{got_.grad_mask.shape(), {}},
@@ -262,7 +284,11 @@ class Reference {
 }  // namespace
 
 std::string first_error(const Problem& problem, const Results& results) {
-  return Reference(problem, results).first_error();
+  return Reference(problem, results, Saved::kKernels).first_error();
+}
+
+std::array<double, 4> errors_over_rounding(const Problem& problem, const Results& results) {
+  return Reference(problem, results, Saved::kExact).errors_over_rounding();
 }
 
 }  // namespace sdpa::test
