@@ -167,20 +167,26 @@ class BackwardWorker {
     const Matrix<Real> out = grad_scores_;  // Idle between patches.
     pack_transposed(out, rows_in(params_.out, query_tile, params_.value_dim));
     for (int64_t lane = 0; lane < query_tile.rows.size(); lane += kLanes<Real>) {
-      // Summed as the widened products sum dP, so that the two cancel exactly where one key has all
-      // the weight.
-      Vector<Real> delta{};
-      for (int64_t first = 0; first < params_.value_dim; first += kStretch) {
-        Vector<Real> stretch{};
-        for (int64_t d = first; d < smaller(first + kStretch, params_.value_dim); ++d) {
-          stretch += load(out[d] + lane) * query_tile.grad_out.column(d, lane);
+      const Vector<Real> row_sum = statistic(params_.row_sum, lane);
+      const auto dot_in_parts = [&](int64_t length) {
+        Vector<Real> sum{};
+        for (int64_t first = 0; first < params_.value_dim; first += length) {
+          Vector<Real> part{};
+          for (int64_t d = first; d < smaller(first + length, params_.value_dim); ++d) {
+            part += load(out[d] + lane) * query_tile.grad_out.column(d, lane);
+          }
+          sum += part;
         }
-        delta += stretch;
-      }
+        return sum;
+      };
+      Vector<Real> delta = dot_in_parts(kDeltaPart);
+      // Where one key has all the weight, delta is summed as the widened products sum dP, so that
+      // the two cancel exactly.
+      if (min_lane(row_sum) <= 1) delta = row_sum == 1 ? dot_in_parts(kStretch) : delta;
       if (params_.grad_lse) delta -= statistic(params_.grad_lse, lane);
       store(query_tile.delta + lane, delta);
       store(query_tile.row_max + lane, statistic(params_.row_max, lane));
-      store(query_tile.row_sum + lane, statistic(params_.row_sum, lane));
+      store(query_tile.row_sum + lane, row_sum);
     }
   }
 

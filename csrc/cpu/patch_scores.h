@@ -33,11 +33,11 @@ struct PatchScores {
   }
 
   template <class Adjust>
-  void update(Adjust adjust) const {
+  SDPA_INLINE void update(Adjust adjust) const {
     const Matrix<Real> values = scores, slopes = cap_slopes;
     const int64_t corner = patch.rows.begin + sequence.diagonal - patch.keys.begin;
     for_each_vector<Real>(patch, [=](int64_t key, int64_t lane) {
-      const ScorePlace<Real> place{corner + lane - key, slopes.data ? slopes[key] + lane : nullptr};
+      const ScorePlace<Real> place{corner + lane - key, slopes.data, key * slopes.stride + lane};
       store(values[key] + lane, adjust(load(values[key] + lane), place));
     });
   }

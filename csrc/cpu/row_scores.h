@@ -21,7 +21,7 @@ struct RowScores {
   SDPA_INLINE void update(Adjust adjust) const {
     const int64_t position = row + sequence.diagonal;
     update_by_key([=](Vector<Real> score, int64_t key) {
-      return adjust(score, ScorePlace<Real>{key - position, nullptr});
+      return adjust(score, ScorePlace<Real>{key - position});
     });
   }
 

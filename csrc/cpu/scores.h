@@ -16,8 +16,9 @@ namespace sdpa::cpu::SDPA_ISA {
 
 template <class Real>
 struct ScorePlace {
-  int64_t distance;  // Lane i lies abs(distance + i) from the diagonal.
-  Real* cap_slopes;  // Where backward wants the softcap's derivative, or null.
+  int64_t distance;            // Lane i lies abs(distance + i) from the diagonal.
+  Real* cap_slopes = nullptr;  // If backward wants the softcap's derivative,
+  int64_t offset = 0;          // it goes this far into them.
 };
 
 struct Softcap {
@@ -26,7 +27,7 @@ struct Softcap {
     const Real cap = params.softcap, inverse_cap = 1 / params.softcap;
     scores.update([=](Vector<Real> score, ScorePlace<Real> place) {
       const Vector<Real> squashed = tanh(score * inverse_cap);
-      if (place.cap_slopes) store(place.cap_slopes, 1 - squashed * squashed);
+      if (place.cap_slopes) store(place.cap_slopes + place.offset, 1 - squashed * squashed);
       return cap * squashed;
     });
   }

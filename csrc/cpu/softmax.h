@@ -7,6 +7,10 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
+// An error in row_sum or delta is common to a whole row, so it does not average out. They are added
+// up in parts, which round less than one long sum.
+constexpr int64_t kRowSumPart = 16, kDeltaPart = 8;
+
 // What to subtract from a row's scores. While all are hidden, -inf - -inf would make a NaN.
 template <class Reals>
 SDPA_INLINE Reals exponent_shift(Reals row_max) {
@@ -44,12 +48,16 @@ SDPA_INLINE void update_softmax_lanes(Matrix<Real> scores, int64_t keys, Real* r
     }
   }
   SDPA_UNROLL for (int v = 0; v < kVectors; ++v) shift[v] = exponent_shift(new_max[v]);
-  for (int64_t key = 0; key < keys; ++key) {
-    SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vector<Real> weight = exp(load(scores[key] + v * kWidth) - shift[v]);
-      store(scores[key] + v * kWidth, weight);
-      sum[v] += weight;
+  for (int64_t first = 0; first < keys; first += kRowSumPart) {
+    Vector<Real> part[kVectors] = {};
+    for (int64_t key = first, end = smaller(first + kRowSumPart, keys); key < end; ++key) {
+      SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Vector<Real> weight = exp(load(scores[key] + v * kWidth) - shift[v]);
+        store(scores[key] + v * kWidth, weight);
+        part[v] += weight;
+      }
     }
+    SDPA_UNROLL for (int v = 0; v < kVectors; ++v) sum[v] += part[v];
   }
   SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
     const Vector<Real> factor = exp(load(row_max + v * kWidth) - shift[v]);

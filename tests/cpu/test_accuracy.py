@@ -8,6 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention as torch_attention
 import sdpa
 from tests.support import machine, oracle
 from tests.support.compare import BF16, F16, F32, F64, leaf, randn
+from tests.support.conformance.accuracy import errors_beside_unfused
+from tests.support.conformance.backend import Backend
 from tests.support.inputs import qkv
 
 LABELS = ("out", "dQ", "dK", "dV")
@@ -25,7 +27,7 @@ def offset_values(dtype):
 
 # Each gives query, key and value, and the options of PyTorch's signature.
 WORKLOADS = {
-    "plain": lambda dtype: (qkv(200, 330, 64, dtype), {}),
+    "basic": lambda dtype: (qkv(200, 330, 64, dtype), {}),
     "causal": lambda dtype: (qkv(300, 300, 80, dtype), {"is_causal": True}),
     "peaked": peaked,
     "many_keys": offset_values,
@@ -62,6 +64,30 @@ def test_output_and_gradients(workload, dtype, isa):
         ours = out_and_gradients(sdpa.scaled_dot_product_attention, *arguments)
     for results in zip(ours, torchs, exact, LABELS, strict=True):
         assert_within_twice(*results)
+
+
+# What PyTorch's fused attention lacks, or would draw differently.
+OPTIONS = {
+    "window": {"window": (40, 7)},
+    "softcap": {"softcap": 2.0},
+    "alibi": {"causal": True, "alibi_slopes": torch.tensor([0.25, 0.004])},
+    "sinks": {"causal": True, "sinks": torch.tensor([4.0, -1.0])},
+    "dropout": {"dropout_p": 0.1},
+}
+OPTIONS["all"] = {name: value for each in OPTIONS.values() for name, value in each.items()}
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+@pytest.mark.parametrize("value_mean", [0, 3])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_options_against_the_unfused_formula(options, value_mean, dtype, isa):
+    query, key, value = qkv(200, 330, 64, dtype)
+    inputs, grad_out = (query, key, value + value_mean), randn(*query.shape, dtype=dtype)
+    backend = Backend(isa, "cpu", complete=True)
+    with backend.forced():
+        errors = errors_beside_unfused(backend, inputs, grad_out, **OPTIONS[options])
+    for label, ours, unfused in errors:
+        assert_within_twice(ours, unfused, 0, label)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
