@@ -14,6 +14,7 @@ namespace sdpa::cpu::SDPA_ISA {
 template <class Operand>
 class BackwardWorker {
   using Real = Accumulator<Operand>;
+  using Rows = typename Products<Operand>::Rows;
 
   struct Tile : QueryTile<Operand> {
     explicit Tile(const ForwardParams& params)
@@ -21,7 +22,7 @@ class BackwardWorker {
           grad_out(params.value_dim, kDottedAndSummed),
           grad_query(params.key_dim, kQueryTile) {}
 
-    typename Products<Operand>::Rows grad_out;
+    Rows grad_out;
     Buffer<Real> grad_query;                     // key_dim x rows, not yet scaled
     alignas(kCacheLine) Real delta[kQueryTile];  // sum(out * grad_out) - grad_lse
   };
@@ -168,26 +169,48 @@ class BackwardWorker {
     pack_transposed(out, rows_in(params_.out, query_tile, params_.value_dim));
     for (int64_t lane = 0; lane < query_tile.rows.size(); lane += kLanes<Real>) {
       const Vector<Real> row_sum = statistic(params_.row_sum, lane);
-      const auto dot_in_parts = [&](int64_t length) {
-        Vector<Real> sum{};
-        for (int64_t first = 0; first < params_.value_dim; first += length) {
-          Vector<Real> part{};
-          for (int64_t d = first; d < smaller(first + length, params_.value_dim); ++d) {
-            part += load(out[d] + lane) * query_tile.grad_out.column(d, lane);
-          }
-          sum += part;
-        }
-        return sum;
-      };
-      Vector<Real> delta = dot_in_parts(kDeltaPart);
-      // Where one key has all the weight, delta is summed as the widened products sum dP, so that
-      // the two cancel exactly.
-      if (min_lane(row_sum) <= 1) delta = row_sum == 1 ? dot_in_parts(kStretch) : delta;
+      Vector<Real> delta = compensated_dot(out, query_tile.grad_out, lane);
+      // Where one key has all the weight, delta must equal its dP, rounding errors included.
+      if (min_lane(row_sum) <= 1) {
+        delta = row_sum == 1 ? dot_like_products(out, query_tile.grad_out, lane) : delta;
+      }
       if (params_.grad_lse) delta -= statistic(params_.grad_lse, lane);
       store(query_tile.delta + lane, delta);
       store(query_tile.row_max + lane, statistic(params_.row_max, lane));
       store(query_tile.row_sum + lane, row_sum);
     }
+  }
+
+  // An error in delta is common to a whole row of dS, so it does not average out. This is Kahan's
+  // sum, of a few terms at a time to shorten its chain of latencies.
+  static Vector<Real> compensated_dot(Matrix<Real> out, const Rows& grad_out, int64_t lane) {
+    constexpr int64_t kTerms = 4;
+    Vector<Real> sum{}, lost{};
+    for (int64_t first = 0; first < grad_out.dim; first += kTerms) {
+      Vector<Real> part{};
+      SDPA_UNROLL for (int64_t i = 0; i < kTerms; ++i) {
+        const int64_t d = first + i;
+        if (d < grad_out.dim) part += load(out[d] + lane) * grad_out.column(d, lane);
+      }
+      const Vector<Real> before = sum;
+      part += lost;
+      sum += part;
+      lost = part - (sum - before);
+    }
+    return sum;
+  }
+
+  // In the order in which the widened products sum dP.
+  static Vector<Real> dot_like_products(Matrix<Real> out, const Rows& grad_out, int64_t lane) {
+    Vector<Real> sum{};
+    for (int64_t first = 0; first < grad_out.dim; first += kStretch) {
+      Vector<Real> stretch{};
+      for (int64_t d = first; d < smaller(first + kStretch, grad_out.dim); ++d) {
+        stretch += load(out[d] + lane) * grad_out.column(d, lane);
+      }
+      sum += stretch;
+    }
+    return sum;
   }
 
   void finish(const Tile& query_tile) {

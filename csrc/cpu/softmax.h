@@ -7,9 +7,9 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
-// An error in row_sum or delta is common to a whole row, so it does not average out. They are added
-// up in parts, which round less than one long sum.
-constexpr int64_t kRowSumPart = 16, kDeltaPart = 8;
+// An error in row_sum is common to a whole row, so it does not average out. Parts of this many keys
+// round less than one long sum.
+constexpr int64_t kRowSumPart = 16;
 
 // What to subtract from a row's scores. While all are hidden, -inf - -inf would make a NaN.
 template <class Reals>
