@@ -58,12 +58,14 @@ def test_checkpointing_recomputes_the_same_pattern(backend, reentrant):
     inputs = [backend.place(t) for t in backend.qkv(50, 70)]
     backend.require(*map(leaf, inputs), dropout_p=0.3)
     attend = partial(sdpa.scaled_dot_product_attention, dropout_p=0.3)
+    # Not derived from the output, whose last bit may differ where the first run has no gradient.
+    grad_out = torch.randn_like(inputs[0])
 
     def step(function):
         torch.manual_seed(1)
         leaves = [t.clone().requires_grad_() for t in inputs]
         out = function(*leaves)
-        out.square().sum().backward()
+        out.backward(grad_out)
         return out, *(t.grad for t in leaves)
 
     recomputed = step(partial(checkpoint, attend, use_reentrant=reentrant))
