@@ -5,8 +5,8 @@
 #include "cpu/dropout.h"
 #include "cpu/faint_cells.h"
 #include "cpu/gradient_sums.h"
+#include "cpu/patch_scores.h"
 #include "cpu/query_tile.h"
-#include "cpu/scores.h"
 #include "cpu/softmax.h"
 
 namespace sdpa::cpu::SDPA_ISA {
@@ -14,6 +14,7 @@ namespace sdpa::cpu::SDPA_ISA {
 template <class Operand>
 class BackwardWorker {
   using Real = Accumulator<Operand>;
+  using Rows = typename Products<Operand>::Rows;
 
   struct Tile : QueryTile<Operand> {
     explicit Tile(const ForwardParams& params)
@@ -21,7 +22,7 @@ class BackwardWorker {
           grad_out(params.value_dim, kDottedAndSummed),
           grad_query(params.key_dim, kQueryTile) {}
 
-    typename Products<Operand>::Rows grad_out;
+    Rows grad_out;
     Buffer<Real> grad_query;                     // key_dim x rows, not yet scaled
     alignas(kCacheLine) Real delta[kQueryTile];  // sum(out * grad_out) - grad_lse
   };
@@ -37,8 +38,8 @@ class BackwardWorker {
       : params_(params),
         plan_(plan),
         shared_(shared),
+        map_(map),
         products_(params),
-        adjuster_(params, map),
         faint_cells_(params, map),
         key_tile_(params, map, kDottedAndSummed, kDotted),
         key_sums_(params, plan, shared),
@@ -85,12 +86,13 @@ class BackwardWorker {
   //   P = exp(S - row_max) / row_sum,   dP = V dO,   dS = P * (dP - delta)
   //   dQ += K' dS,   dK += dS Q,   dV += P dO
   void absorb(Tile& query_tile, const Patch& patch) {
+    const PatchScores<Real> scores{weights_, patch, sequence_, map_, cap_slopes_};
     if (params_.grad_mask)
       products_.prefetcher.request(mask_rows(params_.grad_mask, sequence_, patch));
-    adjuster_.request_mask(products_.prefetcher, patch, sequence_);
+    scores.request_mask(params_.mask, products_.prefetcher);
 
     products_.dot(weights_, key_tile_.keys, query_tile.queries, patch);
-    adjuster_.adjust(weights_, patch, sequence_, cap_slopes_);
+    adjust_scores(params_, scores);
     products_.dot(grad_scores_, key_tile_.values, query_tile.grad_out, patch);
     differentiate_softmax(query_tile, patch);
     if (params_.grad_mask)
@@ -112,15 +114,24 @@ class BackwardWorker {
       store(shift + row, exponent_shift(load(query_tile.row_max + lane)));
       store(normalizer + row, inverse_sum(load(query_tile.row_sum + lane)));
     }
-    const auto step = [&, weights, grads, delta](int64_t key, int64_t row, Vector<Real> dropout) {
+    const auto step = [&, weights, grads, delta](int64_t key, int64_t row, Vector<Real> kept,
+                                                 Real keep_scale) {
       const Vector<Real> weight =
           exp(load(weights[key] + row) - load(shift + row)) * load(normalizer + row);
-      store(grads[key] + row, weight * (dropout * load(grads[key] + row) - load(delta + row)));
-      store(weights[key] + row, dropout * weight);
+      const Vector<Real> grad_weight = kept * keep_scale * load(grads[key] + row);
+      store(grads[key] + row, weight * (grad_weight - load(delta + row)));
+      store(weights[key] + row, kept * weight);
     };
-    if (params_.dropout.seed)
-      return for_each_dropout_factor<Real>(params_.dropout, sequence_, patch, step);
-    for_each_vector<Real>(patch, [&](int64_t key, int64_t row) { step(key, row, splat(Real{1})); });
+    if (params_.dropout.seed) {
+      const Real keep_scale = params_.dropout.keep_scale;
+      return for_each_dropout_factor<Real>(
+          params_.dropout, sequence_, patch,
+          [&, keep_scale](int64_t key, int64_t row, Vector<Real> kept) {
+            step(key, row, kept, keep_scale);
+          });
+    }
+    for_each_vector<Real>(patch,
+                          [&](int64_t key, int64_t row) { step(key, row, splat(Real{1}), 1); });
   }
 
   void differentiate_softcap(const Patch& patch) {
@@ -157,21 +168,49 @@ class BackwardWorker {
     const Matrix<Real> out = grad_scores_;  // Idle between patches.
     pack_transposed(out, rows_in(params_.out, query_tile, params_.value_dim));
     for (int64_t lane = 0; lane < query_tile.rows.size(); lane += kLanes<Real>) {
-      // Summed as the widened products sum dP, so that the two cancel exactly where one key has all
-      // the weight.
-      Vector<Real> delta{};
-      for (int64_t first = 0; first < params_.value_dim; first += kStretch) {
-        Vector<Real> stretch{};
-        for (int64_t d = first; d < smaller(first + kStretch, params_.value_dim); ++d) {
-          stretch += load(out[d] + lane) * query_tile.grad_out.column(d, lane);
-        }
-        delta += stretch;
+      const Vector<Real> row_sum = statistic(params_.row_sum, lane);
+      Vector<Real> delta = compensated_dot(out, query_tile.grad_out, lane);
+      // Where one key has all the weight, delta must equal its dP, rounding errors included.
+      if (min_lane(row_sum) <= 1) {
+        delta = row_sum == 1 ? dot_like_products(out, query_tile.grad_out, lane) : delta;
       }
       if (params_.grad_lse) delta -= statistic(params_.grad_lse, lane);
       store(query_tile.delta + lane, delta);
       store(query_tile.row_max + lane, statistic(params_.row_max, lane));
-      store(query_tile.row_sum + lane, statistic(params_.row_sum, lane));
+      store(query_tile.row_sum + lane, row_sum);
     }
+  }
+
+  // An error in delta is common to a whole row of dS, so it does not average out. This is Kahan's
+  // sum, of a few terms at a time to shorten its chain of latencies.
+  static Vector<Real> compensated_dot(Matrix<Real> out, const Rows& grad_out, int64_t lane) {
+    constexpr int64_t kTerms = 4;
+    Vector<Real> sum{}, lost{};
+    for (int64_t first = 0; first < grad_out.dim; first += kTerms) {
+      Vector<Real> part{};
+      SDPA_UNROLL for (int64_t i = 0; i < kTerms; ++i) {
+        const int64_t d = first + i;
+        if (d < grad_out.dim) part += load(out[d] + lane) * grad_out.column(d, lane);
+      }
+      const Vector<Real> before = sum;
+      part += lost;
+      sum += part;
+      lost = part - (sum - before);
+    }
+    return sum;
+  }
+
+  // In the order in which the widened products sum dP.
+  static Vector<Real> dot_like_products(Matrix<Real> out, const Rows& grad_out, int64_t lane) {
+    Vector<Real> sum{};
+    for (int64_t first = 0; first < grad_out.dim; first += kStretch) {
+      Vector<Real> stretch{};
+      for (int64_t d = first; d < smaller(first + kStretch, grad_out.dim); ++d) {
+        stretch += load(out[d] + lane) * grad_out.column(d, lane);
+      }
+      sum += stretch;
+    }
+    return sum;
   }
 
   void finish(const Tile& query_tile) {
@@ -213,8 +252,8 @@ class BackwardWorker {
   const BackwardParams& params_;
   const BackwardPlan& plan_;
   const SharedSums<Real>& shared_;
+  const MaskMap<Real>& map_;
   Products<Operand> products_;
-  ScoreAdjuster<Real> adjuster_;
   FaintCells<Real> faint_cells_;
   KeyTile<Operand> key_tile_;
   KeySums<Real> key_sums_;
