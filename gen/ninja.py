@@ -20,6 +20,7 @@ CXX_FLAGS = (
     "-fno-math-errno",
     "-Wall",
     "-Wextra",
+    "-Werror=switch",  # A new dtype must not pass a switch unhandled.
 )
 
 NVCC_FLAGS = (

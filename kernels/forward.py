@@ -47,7 +47,8 @@ def attend(
 
     Weights that are rounded to 16 bits no longer add up to `row_sum`, which shifts the output by a
     share of the values' mean. That hides in the output's own rounding, but does not cancel in
-    backward. SUMS_ROUNDED corrects it.
+    backward. SUMS_ROUNDED corrects it. A sink's gradient sums the output over all rows and needs
+    more: there, what rounding takes off the weights multiplies the values too.
     """
     query_tile = load_tile(
         call.query, sequence.query_batch, heads, sequence.first_row + rows, rows < sequence.rows
@@ -72,7 +73,7 @@ def attend(
             rescale = tl.exp(row_max - origin(new_max))
             weights = tl.exp(scores - origin(new_max)[:, None])
             row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
-            if SUMS_ROUNDED:
+            if SUMS_ROUNDED and call.sinks is None:
                 rounded = weights.to(value_tile.dtype).to(tl.float32)
                 rounded_sum = rounded_sum * rescale + tl.sum(rounded, 1)
 
@@ -85,7 +86,12 @@ def attend(
                 weighted * rescale[:, None],
                 input_precision=call.precision,
             )
-    if SUMS_ROUNDED:
+            if SUMS_ROUNDED and call.sinks is not None:
+                remainders = (weights - weights.to(value_tile.dtype).to(tl.float32)).to(
+                    value_tile.dtype
+                )
+                weighted = tl.dot(remainders, value_tile, weighted, input_precision=call.precision)
+    if SUMS_ROUNDED and call.sinks is None:
         weighted *= tl.where(rounded_sum == 0, 0.0, row_sum / rounded_sum)[:, None]
     return weighted, row_max, row_sum
 

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sdpa._core.problem import UNBOUNDED, Problem
+from sdpa._core.options import UNBOUNDED
+from sdpa._core.problem import Problem
 from sdpa._kernels.call import Call, View
 from sdpa._kernels.describe import elements, over_scores
 from sdpa._kernels.scores import mask_address

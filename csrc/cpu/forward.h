@@ -60,8 +60,11 @@ class ForwardWorker {
   // Divided by any other sum than that of the rounded weights, the output is off by a share of the
   // values' mean. That hides in its own rounding, but does not cancel in backward's dP - delta.
   bool sums_rounded_weights() const {
-    return Products<Operand>::kRoundsWeights && params_.for_backward;
+    return Products<Operand>::kRoundsWeights && params_.for_backward && !params_.sinks;
   }
+
+  // A sink's gradient sums the output over all rows, which may cancel to less than any rounding.
+  bool adds_remainders() const { return params_.for_backward && params_.sinks; }
 
   void sweep(TileSpan<Tile> tiles, Cell least_cell) {
     for (Tile& query_tile : tiles) {
@@ -94,6 +97,11 @@ class ForwardWorker {
     }
     if (params_.dropout.seed) drop(scores_, patch);
     products_.sum_over_keys(query_tile.output, key_tile_.values, scores_, patch, rescale);
+    if constexpr (Products<Operand>::kRoundsWeights) {
+      if (!adds_remainders()) return;
+      products_.keep_remainders(scores_, patch);
+      products_.sum_over_keys(query_tile.output, key_tile_.values, scores_, patch);
+    }
   }
 
   void drop(Matrix<Real> weights, const Patch& patch) const {

@@ -131,6 +131,14 @@ class Products<BFloat16> {
     }
   }
 
+  // Leaves of each weight what sum_over_keys rounds off it.
+  static void keep_remainders(Matrix<float> weights, const Patch& patch) {
+    for_each_vector<float>(patch, [=](int64_t key, int64_t lane) {
+      const Vector<float> exact = load(weights[key] + lane);
+      store(weights[key] + lane, exact - first_of(pair_lanes(exact, exact)));
+    });
+  }
+
   void sum_over_rows(Matrix<float> sums, Matrix<float> weights, const Rows& rows,
                      const Patch& patch) {
     const int64_t depth = pairs_in(patch.rows.size());

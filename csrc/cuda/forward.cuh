@@ -80,13 +80,20 @@ class ForwardBlock {
       if (sums_rounded_weights()) rounded_sums_.add(scores);
       if (T::uses(kDropout, plan_)) drop_weights(scores, first_key);
       add_rounded_product(out, scores, shared_.value);
+      if (adds_remainders()) {
+        keep_remainders<typename T::Element>(scores);
+        add_rounded_product(out, scores, shared_.value);
+      }
     }
   }
 
   // The basic variant never scales its scores: softmax does it in a multiply that it needs anyway.
   CUTE_DEVICE float score_unit() const { return T::kHasOptions ? 1 : plan_.scale; }
 
-  CUTE_DEVICE bool sums_rounded_weights() const { return !kIsDecode && params_.for_backward; }
+  CUTE_DEVICE bool adds_remainders() const { return !kIsDecode && T::uses(kRemainders, plan_); }
+  CUTE_DEVICE bool sums_rounded_weights() const {
+    return !kIsDecode && params_.for_backward && !adds_remainders();
+  }
 
   CUTE_DEVICE void make_logits(Scores& scores, int first_key) const {
     if (T::uses(kSoftcap, plan_)) {

@@ -24,6 +24,7 @@ enum Option : uint32_t {
   kSoftcap = 1 << 1,
   kAlibi = 1 << 2,
   kDropout = 1 << 3,
+  kRemainders = 1 << 4,  // What rounding takes off the weights multiplies V too.
 };
 
 // How a call is dealt to thread blocks: (sequence, run of heads, tile, split), the last fastest.

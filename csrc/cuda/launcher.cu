@@ -42,7 +42,6 @@ void check(cudaError_t status, const char* action) {
 }
 
 void check_supported(const ForwardParams& params) {
-  if (params.mask) fail("mask must be None for the CUDA kernels, got a tensor");
   if (params.value_dim != params.key_dim) {
     fail("value must have the key's dim " + to_string(params.key_dim) +
          " for the CUDA kernels, got " + to_string(params.value_dim));
@@ -62,6 +61,8 @@ uint32_t options_of(const ForwardParams& params) {
   if (params.softcap > 0) options |= kSoftcap;
   if (params.alibi_slopes) options |= kAlibi;
   if (params.dropout.seed) options |= kDropout;
+  // A sink's gradient sums out * grad_out over all rows, which may cancel to less than its errors.
+  if (params.sinks && params.for_backward) options |= kRemainders;
   return options;
 }
 

@@ -9,6 +9,13 @@
 
 namespace sdpa::cuda {
 
+// Leaves of each weight what rounding takes off it.
+template <class Element, class Weights>
+CUTE_DEVICE void keep_remainders(Weights& weights) {
+  weights.for_each(
+      [](float& weight, int, int) { weight -= Element::unpack(Element::pack(weight, 0)).x; });
+}
+
 template <class Element, class Weights>
 class RoundedSums {
  public:

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support.compare import BF16, F16, randn
+from tests.support import oracle
+from tests.support.compare import BF16, F16, F32, F64, assert_close, leaf, randn
 from tests.support.conformance.accuracy import errors_beside_unfused
 from tests.support.conformance.checks import check, check_drop_in
 
@@ -26,6 +27,16 @@ def test_values_with_a_mean(backend, dtype, mean, options):
     ):
         factor = float(ours.norm() / unfused.norm())
         assert factor < 3, f"{label}: {factor:.1f} times the unfused path's error"
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_the_gradient_of_sinks_feels_no_rounding(backend, dtype):
+    """It is one sum over all rows, which may cancel to far less than its terms."""
+    inputs, sinks = backend.qkv(130, 127, 64, dtype, heads=4), randn(4) + 3
+    grad_out, exact_sinks = randn(*inputs[0].shape, dtype=dtype), leaf(sinks, F64)
+    got = check(backend, *inputs, sinks=sinks, wrt=["sinks"], grad_out=grad_out)
+    out = oracle.attention(*inputs, sinks=exact_sinks)
+    assert_close(got.grad_sinks, *torch.autograd.grad(out, exact_sinks, grad_out.double()), F32)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])

@@ -190,7 +190,7 @@ def test_offsets_beyond_32_bits(axis):
         (qkv(2, 2, 32, F32), {}, r"built for \(.*float16 64.*\).* got float32 32"),
         (qkv(2, 2, 40, F16), {}, "head dim .* got float16 40"),
         (qkv(2, 2, 32, F16, value_dim=64), {}, "value must have the key's dim 32 .* got 64"),
-        (qkv(2, 2, 32, F16), {"mask": torch.zeros(1, 1, 2, 2)}, "mask must be None"),
+        (qkv(2, 2, 32, F16), {"mask": torch.zeros(1, 1, 2, 2)}, "the CUDA kernels take no mask"),
         (
             [
                 t.expand(1, 2, n, 32)
