@@ -278,7 +278,7 @@ void backward(const BackwardParams& params, const ThreadPool& pool) {
         },
         plan.outsized_items);
   }
-  if (params.sinks) shared.write_sink_gradients(params);
+  if (params.sinks) shared.add_sink_gradients(params, plan);
 }
 
 }  // namespace sdpa::cpu::SDPA_ISA

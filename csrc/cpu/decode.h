@@ -3,15 +3,13 @@
 // partial softmaxes merged. Here scores lie rows by keys, so that a key is a vector lane.
 #pragma once
 
-#include "cpu/decode_products.h"
-#include "cpu/mask_map.h"
-#include "cpu/row_scores.h"
+#include "cpu/row_group.h"
 #include "cpu/schedule.h"
 #include "cpu/softmax.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 
-// The softmax state of folded rows: row r of a group's head h is number h * rows + r.
+// The softmax state of folded rows.
 template <class Real>
 struct DecodeState {
   DecodeState(int64_t rows, int64_t value_dim) : output(rows, value_dim), statistics(2, rows) {}
@@ -36,45 +34,38 @@ struct DecodeState {
   Buffer<Real> output, statistics;
 };
 
-template <class Element>
+template <class Real>
 class DecodeWorker {
-  using Real = Accumulator<Element>;
-
  public:
   // Splits leave their states in `parts`, each item's at its index times the most folded rows.
   DecodeWorker(const ForwardParams& params, const DecodePlan& plan, const MaskMap<Real>& map,
                const DecodeState<Real>& parts)
       : params_(params),
         plan_(plan),
-        map_(map),
         parts_(parts),
-        capacity_(round_up(plan.group_heads * params.max_rows, kDecodeRowTile<Real>)),
-        state_(capacity_, params.value_dim),
-        queries_(capacity_, params.key_dim),
-        scores_(capacity_, kDecodeStep),
-        lane_sums_(capacity_, kLanes<Real>),
-        rescale_(1, capacity_),
-        has_steps_(has_score_steps(params)) {}
+        group_(params, map, plan.group_heads, kDotted, kSummed),
+        state_(group_.capacity(), params.value_dim),
+        queries_(group_.capacity(), params.key_dim),
+        scores_(Buffer<Real>::for_column_walks(group_.capacity(), group_.most_keys())),
+        lane_sums_(group_.capacity(), kLanes<Real>),
+        rescale_(1, group_.capacity()) {}
 
   void attend(int64_t index) {
     const DecodeItem& item = start(index);
-    for (int64_t head = 0; head < plan_.group_heads; ++head) {
-      const Range rows{0, sequence_.rows};
-      pack_row_major<Real>(
-          queries_.from(head * rows.end),
-          query_rows(params_.query, sequence_, first_head_ + head, rows, params_.key_dim),
-          params_.scale);
-      if (item.split > 0) continue;
-      const FirstLogit<Real> first(params_, first_head_ + head);
-      std::fill_n(&state_.row_max(head * rows.end), rows.end, first.row_max);
-      std::fill_n(&state_.row_sum(head * rows.end), rows.end, first.row_sum);
+    const int64_t rows = group_.rows;
+    group_.pack(queries_, params_.query, params_.key_dim, params_.scale);
+    if (item.split == 0 && params_.sinks) {
+      group_.for_each_row([&](int64_t folded, int64_t head, int64_t) {
+        const FirstLogit<Real> first(params_, head);
+        state_.row_max(folded) = first.row_max;
+        state_.row_sum(folded) = first.row_sum;
+      });
     }
-    std::fill(queries_[rows_], queries_[capacity_], Real{0});
     sweep(item.keys);
     if (item.splits == 1) return finish();
-    std::copy(state_.output[0], state_.output[rows_], parts_.output[part_row(index)]);
-    std::copy_n(&state_.row_max(0), rows_, &parts_.row_max(part_row(index)));
-    std::copy_n(&state_.row_sum(0), rows_, &parts_.row_sum(part_row(index)));
+    std::copy(state_.output[0], state_.output[rows], parts_.output[part_row(index)]);
+    std::copy_n(&state_.row_max(0), rows, &parts_.row_max(part_row(index)));
+    std::copy_n(&state_.row_sum(0), rows, &parts_.row_sum(part_row(index)));
   }
 
   // Once all items are attended: joins the splits that begin at this one.
@@ -82,125 +73,81 @@ class DecodeWorker {
     if (plan_.items[index].split > 0 || plan_.items[index].splits == 1) return;
     const DecodeItem& item = start(index);
     for (int64_t split = 0; split < item.splits; ++split) {
-      for (int64_t row = 0; row < rows_; ++row)
+      for (int64_t row = 0; row < group_.rows; ++row)
         state_.merge(row, parts_, part_row(index + split) + row);
     }
     finish();
   }
 
  private:
-  int64_t part_row(int64_t index) const { return index * plan_.group_heads * params_.max_rows; }
+  int64_t part_row(int64_t index) const { return index * group_.most_rows(); }
 
   const DecodeItem& start(int64_t index) {
     const DecodeItem& item = plan_.items[index];
-    sequence_ = Sequence(params_, item.sequence);
-    first_head_ = item.first_head;
-    rows_ = plan_.group_heads * sequence_.rows;
-    std::fill(state_.output[0], state_.output[capacity_], Real{0});
-    std::fill_n(&state_.row_max(0), rows_, -kInfinity<Real>);
-    std::fill_n(&state_.row_sum(0), rows_, Real{0});
+    group_.select(item.sequence, item.first_head);
+    std::fill(state_.output[0], state_.output[round_up(group_.rows, kDecodeRowTile<Real>)],
+              Real{0});
+    std::fill_n(&state_.row_max(0), group_.rows, -kInfinity<Real>);
+    std::fill_n(&state_.row_sum(0), group_.rows, Real{0});
     return item;
   }
 
-  // The first tile's worth of the keys, after any that the mask hides from the whole group.
-  Range next_tile(Range keys) const {
-    for (; !keys.empty(); keys.begin += kDecodeKeyTile) {
-      const Range tile = keys.intersect({keys.begin, keys.begin + kDecodeKeyTile});
-      if (!params_.mask) return tile;
-      Range seen;
-      for (int64_t head = first_head_; head < first_head_ + plan_.group_heads; ++head) {
-        seen = seen.hull(map_.trim(sequence_.index, head, 0, tile, Cell::kFaint));
-      }
-      if (!seen.empty()) return seen;
-    }
-    return {};
-  }
-
   void sweep(Range all_keys) {
-    seen_by_all_ = sequence_.keys_seen_by_all({0, sequence_.rows});
-    std::fill_n(rescale_.data, capacity_, Real{0});
-    for (int64_t row = 0; row < rows_; ++row) {
+    std::fill_n(rescale_.data, group_.capacity(), Real{0});
+    for (int64_t row = 0; row < group_.rows; ++row) {
       store(lane_sums_[row], Vector<Real>{state_.row_sum(row)});  // All in lane 0.
     }
-    for (Range key_tile = next_tile(all_keys); !key_tile.empty();) {
-      const Range upcoming = next_tile({key_tile.end, all_keys.end});
-      const TileInPlace<Element> keys(key_rows(params_, sequence_, first_head_, key_tile),
-                                      upcoming);
-      const TileInPlace<Element> values(value_rows(params_, sequence_, first_head_, key_tile),
-                                        upcoming);
-      for (int64_t first = 0; first < key_tile.size(); first += kDecodeStep) {
-        const Range step{first, smaller(first + kDecodeStep, key_tile.size())};
-        absorb(keys.step(step), values.step(step), step.shifted(key_tile.begin));
-      }
-      key_tile = upcoming;
-    }
-    for (int64_t row = 0; row < rows_; ++row)
+    group_.sweep(all_keys, [this](const auto& keys, const auto& values, Range range) {
+      absorb(keys, values, range);
+    });
+    for (int64_t row = 0; row < group_.rows; ++row)
       state_.row_sum(row) = sum_lanes(load(lane_sums_[row]));
   }
 
   // One step of the algorithm:
   //   S = Q K',   P = exp(S - row_max),   O = O * rescale + P V
-  void absorb(const RowsInPlace<Element>& keys, const RowsInPlace<Element>& values, Range range) {
-    score_in_place<Real>(scores_, queries_, rows_, keys);
-    const bool shows_every_lane =
-        range.size() % kLanes<Real> == 0 && seen_by_all_.intersect(range).size() == range.size();
-    if (has_steps_ || !shows_every_lane) adjust_rows(range);
-    for (int64_t row = 0; row < rows_; ++row) {
+  template <class Keys>
+  void absorb(const Keys& keys, const Keys& values, Range range) {
+    const int64_t rows = group_.rows;
+    dot<Real>(scores_, queries_, rows, keys);
+    group_.adjust(scores_, range);
+    for (int64_t row = 0; row < rows; ++row) {
       rescale_[0][row] =
           update_row_softmax(scores_[row], range.size(), state_.row_max(row), lane_sums_[row]);
     }
-    WeightedSum<Element>{state_.output, scores_, rescale_.data, values}.run(rows_);
-  }
-
-  void adjust_rows(Range keys) const {
-    for (int64_t head = first_head_, folded = 0; folded < rows_; ++head) {
-      for (int64_t row = 0; row < sequence_.rows; ++row, ++folded) {
-        adjust_scores(params_, RowScores<Real>{scores_[folded], sequence_, head, row, keys});
-      }
-    }
+    sum_over_keys<Real>(state_.output, scores_, rescale_.data, rows, values);
   }
 
   void finish() const {
-    for (int64_t head = first_head_, folded = 0; folded < rows_; ++head) {
-      for (int64_t row = 0; row < sequence_.rows; ++row, ++folded) {
-        const auto row_in = [&](const TensorView& tensor) {
-          return query_rows(tensor, sequence_, head, {row, row + 1}, params_.value_dim);
-        };
-        unpack(row_in(params_.out), state_.output.from(folded),
-               inverse_sum(state_.row_sum(folded)));
-        *row_in(params_.row_max).template as<Real>().data = state_.row_max(folded);
-        *row_in(params_.row_sum).template as<Real>().data = state_.row_sum(folded);
-      }
-    }
+    group_.for_each_row([&](int64_t folded, int64_t head, int64_t row) {
+      unpack(query_rows(params_.out, group_.sequence, head, {row, row + 1}, params_.value_dim),
+             state_.output.from(folded), inverse_sum(state_.row_sum(folded)));
+      group_.statistic(params_.row_max, head, row) = state_.row_max(folded);
+      group_.statistic(params_.row_sum, head, row) = state_.row_sum(folded);
+    });
   }
 
   const ForwardParams& params_;
   const DecodePlan& plan_;
-  const MaskMap<Real>& map_;
   const DecodeState<Real>& parts_;
-  int64_t capacity_;
+  RowGroup<Real> group_;
   DecodeState<Real> state_;
   Buffer<Real> queries_;    // folded rows x key_dim, scaled
   Buffer<Real> scores_;     // folded rows x keys
   Buffer<Real> lane_sums_;  // Each row_sum, spread over a vector.
   Buffer<Real> rescale_;
-  bool has_steps_;
-  Range seen_by_all_;
-  Sequence sequence_;
-  int64_t first_head_ = 0, rows_ = 0;
 };
 
-template <class Element>
+template <class Real>
 void decode(const ForwardParams& params, const ThreadPool& pool) {
-  using Real = Accumulator<Element>;
-  static_assert(kMaxDecodeRows <= kCellRows, "one band of the mask's map must cover all rows");
   constexpr int64_t kMergedRowsPerThread = 512;
   const MaskMap<Real> map(params, pool);
   const DecodePlan plan = plan_decode(params, pool.threads);
   const int64_t items = plan.items.size();
-  const int64_t part_rows = plan.any_split ? items * plan.group_heads * params.max_rows : 0;
+  const int64_t item_rows = plan.group_heads * smaller(params.max_rows, kMaxDecodeRows);
+  const int64_t part_rows = plan.any_split ? items * item_rows : 0;
   const DecodeState<Real> parts(part_rows, params.value_dim);
-  auto workers = several<DecodeWorker<Element>>(plan.workers, params, plan, map, parts);
+  auto workers = several<DecodeWorker<Real>>(plan.workers, params, plan, map, parts);
   share_out(pool, plan.workers, items,
             [&](int64_t worker, int64_t item) { workers[worker].attend(item); });
   if (!plan.any_split) return;

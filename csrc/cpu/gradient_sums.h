@@ -41,15 +41,17 @@ class SharedSums {
     return {storage.data, kDtype, heads * head_stride, head_stride, storage.stride, 1};
   }
 
-  void write_sink_gradients(const BackwardParams& params) const {
+  // Of the plan's own sequences: another kernel may have others.
+  void add_sink_gradients(const BackwardParams& params, const BackwardPlan& plan) const {
     for (int64_t head = 0; head < params.heads; ++head) {
       double sum = 0;
       for (int64_t index = 0; index < params.sequences; ++index) {
         const Sequence sequence(params, index);
+        if (is_decoded(params, sequence) != plan.decodes) continue;
         const Real* terms = sink_terms.at<Real>(sequence.query_batch, head, sequence.first_row);
         for (int64_t row = 0; row < sequence.rows; ++row) sum += terms[row];
       }
-      *params.grad_sinks.at<Real>(0, head) = sum;
+      *params.grad_sinks.at<Real>(0, head) += sum;
     }
   }
 

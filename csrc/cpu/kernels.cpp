@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/tiling.h"
+#include "cpu/schedule.h"
 
 namespace sdpa::cpu {
 namespace {
@@ -22,21 +22,35 @@ Kernels tiled_kernels(const ForwardParams& params, Dtype result_dtype) {
   return kernels_for(params.for_backward ? params.query.dtype : result_dtype);
 }
 
+struct Kinds {
+  bool decoded = false, tiled = false;
+};
+
+// Which kernels a call's sequences need.
+template <class Params>
+Kinds kinds_of_sequences(const Params& params) {
+  Kinds kinds;
+  if (params.heads == 0) return kinds;
+  const int64_t distinct =
+      params.tables.cu_seqlens_q ? params.sequences : smaller(params.sequences, 1);
+  for (int64_t index = 0; index < distinct; ++index) {
+    (is_decoded(params, Sequence(params, index)) ? kinds.decoded : kinds.tiled) = true;
+  }
+  return kinds;
+}
+
 }  // namespace
 
 void run_forward(const ForwardParams& params, const ThreadPool& pool) {
-  if (params.sequences == 0 || params.heads == 0) return;
-  // Decode sums a score in another order than backward does. Where scores are huge, that last bit
-  // would make backward's exp(score - row_max) wildly wrong.
-  const bool decodes =
-      params.max_rows <= kMaxDecodeRows && !params.dropout.seed && !params.for_backward;
-  if (decodes) return kernels_for(params.query.dtype).decode(params, pool);
-  tiled_kernels(params, params.out.dtype).forward(params, pool);
+  const Kinds kinds = kinds_of_sequences(params);
+  if (kinds.decoded) kernels_for(params.query.dtype).decode(params, pool);
+  if (kinds.tiled) tiled_kernels(params, params.out.dtype).forward(params, pool);
 }
 
 void run_backward(const BackwardParams& params, const ThreadPool& pool) {
-  if (params.sequences == 0 || params.heads == 0) return;
-  tiled_kernels(params, params.grad_query.dtype).backward(params, pool);
+  const Kinds kinds = kinds_of_sequences(params);
+  if (kinds.decoded) kernels_for(params.query.dtype).decode_backward(params, pool);
+  if (kinds.tiled) tiled_kernels(params, params.grad_query.dtype).backward(params, pool);
 }
 
 std::vector<const char*> supported_isas() {

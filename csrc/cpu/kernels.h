@@ -25,6 +25,7 @@ struct Kernels {
   void (*forward)(const ForwardParams&, const ThreadPool&);
   void (*decode)(const ForwardParams&, const ThreadPool&);
   void (*backward)(const BackwardParams&, const ThreadPool&);
+  void (*decode_backward)(const BackwardParams&, const ThreadPool&);
 };
 
 struct Isa {

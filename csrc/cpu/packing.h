@@ -58,12 +58,24 @@ inline KeyRows value_rows(const ForwardParams& params, const Sequence& sequence,
   return {params.value, sequence, params.value_head(query_head), keys, params.value_dim};
 }
 
+// The products that an operand takes part in: over the head dim, or over its rows.
+struct Uses {
+  bool dot, sum;
+};
+constexpr Uses kDotted{true, false}, kSummed{false, true}, kDottedAndSummed{true, true};
+
 // A square of up to kLanes rows and columns, transposed; what lies outside reads as zero bits.
 template <class Real, class Element>
 SDPA_INLINE void load_transposed(Vector<Real> (&square)[kLanes<Real>], Matrix<Element> from,
                                  int64_t column_stride, int64_t rows, int64_t columns) {
   if (rows >= kLanes<Real> && columns >= kLanes<Real> && column_stride == 1) {
     SDPA_UNROLL for (int row = 0; row < kLanes<Real>; ++row) square[row] = load_as<Real>(from[row]);
+  } else if (from.stride == 1 && column_stride != 1) {  // It lies transposed already.
+    SDPA_UNROLL for (int column = 0; column < kLanes<Real>; ++column) {
+      const Element* line = from.data + column * column_stride;
+      square[column] = column < columns ? load_some<Real>(line, 1, rows) : Vector<Real>{};
+    }
+    return;
   } else {
     Vector<Real> edge[kLanes<Real>];
     for (int row = 0; row < kLanes<Real>; ++row) {

@@ -12,15 +12,6 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
-// Deeper dot products go in stretches, which round less and keep an operand in the L1 cache.
-constexpr int64_t kStretch = 128;
-
-// The products that an operand takes part in.
-struct Uses {
-  bool dot, sum;
-};
-constexpr Uses kDotted{true, false}, kSummed{false, true}, kDottedAndSummed{true, true};
-
 template <class Real>
 class Products {
  public:

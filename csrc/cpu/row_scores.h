@@ -1,4 +1,4 @@
-// The decode kernel's layout for scores.h: one row, with its keys as the lanes.
+// The decode kernels' layout for scores.h: one row, with its keys as the lanes.
 #pragma once
 
 #include "common/sequence.h"
@@ -14,14 +14,16 @@ struct RowScores {
   const Sequence& sequence;
   int64_t query_head, row;
   Range keys;
+  Real* cap_slopes = nullptr;  // Like the scores, if backward wants them.
 
   int64_t head() const { return query_head; }
 
   template <class Adjust>
   SDPA_INLINE void update(Adjust adjust) const {
-    const int64_t position = row + sequence.diagonal;
+    const int64_t position = row + sequence.diagonal, first_key = keys.begin;
+    Real* const slopes = cap_slopes;
     update_by_key([=](Vector<Real> score, int64_t key) {
-      return adjust(score, ScorePlace<Real>{key - position});
+      return adjust(score, ScorePlace<Real>{key - position, slopes, key - first_key});
     });
   }
 

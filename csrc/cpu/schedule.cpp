@@ -54,14 +54,28 @@ double head_cost(const Sequence& sequence) {
   return cost;
 }
 
+// Of a group's folded rows.
+double decode_cost(const Sequence& sequence, int64_t group) {
+  // Reading a key costs about as much as scoring it against this many rows.
+  constexpr int64_t kReadCost = 6;
+  const int64_t rows = group * sequence.rows,
+                keys = sequence.keys_seen_by_any({0, sequence.rows}).size();
+  return double(keys) * (kReadCost + rows) + rows * kRowOverhead;
+}
+
+template <class Item>
+double total_cost(const std::vector<Item>& items) {
+  double total = 0;
+  for (const Item& item : items) total += item.cost;
+  return total;
+}
+
 // Costliest first. Items too small to upset the balance keep their order, in which neighbours
 // share keys or at least memory pages.
 template <class Item>
 void order_for_balance(std::vector<Item>& items, int64_t workers) {
   if (workers == 1) return;
-  double total = 0;
-  for (const Item& item : items) total += item.cost;
-  const double negligible = total / workers / 64;
+  const double negligible = total_cost(items) / workers / 64;
   std::stable_sort(items.begin(), items.end(), [=](const Item& a, const Item& b) {
     return std::max(a.cost, negligible) > std::max(b.cost, negligible);
   });
@@ -118,6 +132,34 @@ int64_t best_part_count(const BackwardParams& params, const std::vector<Backward
   return best;
 }
 
+// The units of the decoded sequences, or of the others, and the threads that they can use.
+BackwardPlan plan_units(const BackwardParams& params, int64_t threads, bool decodes) {
+  BackwardPlan plan{};
+  plan.group_heads = group_heads(params);
+  plan.family_heads = std::lcm(params.heads / params.key_heads, params.heads / params.value_heads);
+  plan.parts = 1;
+  plan.decodes = decodes;
+
+  const TensorView& mask = params.grad_mask;
+  const int64_t unit_sequences = mask && mask.batch_stride == 0 ? params.sequences : 1;
+  const int64_t unit_heads = mask && mask.head_stride == 0 ? params.heads : plan.family_heads;
+  for (int64_t index = 0; index < params.sequences; index += unit_sequences) {
+    const Sequence sequence(params, index);
+    if (is_decoded(params, sequence) != decodes) continue;
+    const double per_head =
+        decodes ? decode_cost(sequence, plan.group_heads) / plan.group_heads : head_cost(sequence);
+    for (int64_t head = 0; head < params.heads; head += unit_heads) {
+      plan.units.push_back({{index, index + unit_sequences},
+                            {head, head + unit_heads},
+                            unit_sequences * unit_heads * per_head});
+    }
+  }
+  constexpr double kProductsOverForward = 2.5;
+  plan.workers = useful_threads(params, kProductsOverForward * total_cost(plan.units), threads);
+  order_for_balance(plan.units, plan.workers);
+  return plan;
+}
+
 // The block that begins at this tile of a group. A group's blocks are about equal in size.
 QueryBlock backward_block(const ForwardParams& params, const BackwardPlan& plan, int64_t sequence,
                           int64_t head, Part part, int64_t tile) {
@@ -132,7 +174,8 @@ ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t t
   const int64_t group = group_heads(params);
   double total_cost = 0;
   for (int64_t index = 0; index < params.sequences; ++index) {
-    total_cost += params.heads * head_cost(Sequence(params, index));
+    const Sequence sequence(params, index);
+    if (!is_decoded(params, sequence)) total_cost += params.heads * head_cost(sequence);
   }
   ForwardPlan plan{useful_threads(params, total_cost, threads), 1, {}};
   const double cost_limit =
@@ -141,7 +184,7 @@ ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t t
   for (int64_t index = 0; index < params.sequences; ++index) {
     const Sequence sequence(params, index);
     const int64_t tiles = ceil_div(sequence.rows, kQueryTile) * group;
-    if (tiles == 0) continue;
+    if (tiles == 0 || is_decoded(params, sequence)) continue;
     const int64_t tile_limit = ceil_div(tiles, ceil_div(tiles, tiles_that_fit(tile_bytes)));
     for (int64_t head = 0; head < params.heads; head += group) {
       for (int64_t next = 0; next < tiles;) {
@@ -162,29 +205,19 @@ ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t t
 }
 
 BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_t tile_bytes) {
-  BackwardPlan plan{};
-  plan.group_heads = group_heads(params);
-  plan.family_heads = std::lcm(params.heads / params.key_heads, params.heads / params.value_heads);
+  BackwardPlan plan = plan_units(params, threads, false);
   const int64_t group_tiles = ceil_div(params.max_rows, kQueryTile) * plan.group_heads;
   plan.block_tiles = std::clamp<int64_t>(group_tiles, 1, tiles_that_fit(tile_bytes));
+  const double cost = total_cost(plan.units);
+  plan.parts = best_part_count(params, plan.units, cost, plan.workers);
+  plan.workers = smaller(plan.workers, plan.items());
+  plan.outsized_items = count_outsized(plan.units, cost) * plan.parts;
+  return plan;
+}
 
-  const TensorView& mask = params.grad_mask;
-  const int64_t unit_sequences = mask && mask.batch_stride == 0 ? params.sequences : 1;
-  const int64_t unit_heads = mask && mask.head_stride == 0 ? params.heads : plan.family_heads;
-  double total_cost = 0;
-  for (int64_t index = 0; index < params.sequences; index += unit_sequences) {
-    const double cost = unit_sequences * unit_heads * head_cost(Sequence(params, index));
-    for (int64_t head = 0; head < params.heads; head += unit_heads) {
-      plan.units.push_back({{index, index + unit_sequences}, {head, head + unit_heads}, cost});
-      total_cost += cost;
-    }
-  }
-  constexpr double kProductsOverForward = 2.5;
-  threads = useful_threads(params, kProductsOverForward * total_cost, threads);
-  order_for_balance(plan.units, threads);
-  plan.parts = best_part_count(params, plan.units, total_cost, threads);
-  plan.workers = smaller(threads, plan.items());
-  plan.outsized_items = count_outsized(plan.units, total_cost) * plan.parts;
+BackwardPlan plan_decode_backward(const BackwardParams& params, int64_t threads) {
+  BackwardPlan plan = plan_units(params, threads, true);
+  plan.workers = smaller(plan.workers, plan.items());
   return plan;
 }
 
@@ -209,17 +242,12 @@ std::optional<QueryBlock> BackwardPlan::next_block(const ForwardParams& params, 
 }
 
 DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
-  // Reading a key costs about as much as scoring it against this many rows.
-  constexpr int64_t kReadCost = 6;
   constexpr int64_t kLeastSplitKeys = 2 * kKeyTile;
   const int64_t group = group_heads(params), groups = params.heads / group;
-  const auto cost_of = [&](const Sequence& sequence) {
-    return double(sequence.keys_seen_by_any({0, sequence.rows}).size()) *
-           (kReadCost + group * sequence.rows);
-  };
   double total_cost = 0;
   for (int64_t index = 0; index < params.sequences; ++index) {
-    total_cost += groups * cost_of(Sequence(params, index));
+    const Sequence sequence(params, index);
+    if (is_decoded(params, sequence)) total_cost += groups * decode_cost(sequence, group);
   }
   DecodePlan plan{useful_threads(params, total_cost, threads), group, false, {}};
   const double cost_limit = total_cost / plan.workers / (2 * kItemsPerThread);
@@ -227,11 +255,12 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
   plan.items.reserve(params.sequences * groups);
   for (int64_t index = 0; index < params.sequences; ++index) {
     const Sequence sequence(params, index);
-    if (sequence.rows == 0) continue;
+    if (sequence.rows == 0 || !is_decoded(params, sequence)) continue;
     const Range keys = sequence.keys_seen_by_any({0, sequence.rows});
     int64_t wanted = params.num_splits;
     if (wanted == 0 && plan.workers > 1) {
-      wanted = smaller(std::ceil(cost_of(sequence) / cost_limit), keys.size() / kLeastSplitKeys);
+      wanted = smaller(std::ceil(decode_cost(sequence, group) / cost_limit),
+                       keys.size() / kLeastSplitKeys);
     }
     const int64_t cells = ceil_div(keys.size(), kCellKeys);
     const int64_t splits = std::clamp<int64_t>(wanted, 1, larger(cells, 1));

@@ -14,6 +14,21 @@
 
 namespace sdpa::cpu {
 
+// Whether a sequence goes to the decode kernels, and not the tiled ones. The two sum a score in
+// different orders, and where scores are huge, that last bit would make backward's
+// exp(score - row_max) wildly wrong. So both passes choose alike, and by that sequence alone.
+inline bool is_decoded(const ForwardParams& params, const Sequence& sequence, bool is_backward) {
+  // Decode's backward writes each gradient once, so only one group may read a key or a value.
+  const bool suits_backward = !is_backward || params.key_heads == params.value_heads;
+  return sequence.rows <= kMaxDecodeRows && !params.dropout.seed && suits_backward;
+}
+inline bool is_decoded(const ForwardParams& params, const Sequence& sequence) {
+  return is_decoded(params, sequence, params.for_backward);
+}
+inline bool is_decoded(const BackwardParams& params, const Sequence& sequence) {
+  return is_decoded(params, sequence, true);
+}
+
 // One of `count` shares of a sequence's rows or keys, which are dealt a key tile's worth at a time.
 // The deals go back and forth (0, 1, 2, 2, 1, 0, ...): under a causal window, every part of the
 // rows then sees equally much of every part of the keys.
@@ -75,6 +90,7 @@ struct BackwardUnit {
 struct BackwardPlan {
   int64_t workers, block_tiles, group_heads, family_heads, parts;
   std::vector<BackwardUnit> units;
+  bool decodes = false;        // Which kind of sequence it covers.
   int64_t outsized_items = 0;  // As share_out_with_lookahead takes it.
 
   // An item is one row part of one unit. Each of its groups has at least one block, perhaps empty.
@@ -89,6 +105,9 @@ struct BackwardPlan {
 };
 
 BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_t tile_bytes);
+
+// The same with one part, and no blocks.
+BackwardPlan plan_decode_backward(const BackwardParams& params, int64_t threads);
 
 // All rows of one group, against a range of keys.
 struct DecodeItem {

@@ -15,12 +15,19 @@ constexpr int64_t kKeyTile = 128;
 constexpr int64_t kCellRows = kQueryTile / 2;
 constexpr int64_t kCellKeys = 16;
 
-// Up to this many rows, packing keys would cost more than it saves, and the decode kernel runs.
+// A sequence of up to this many rows would leave a query tile's lanes idle. It goes to the decode
+// kernels, which fold the rows of a group of heads into one matrix.
 constexpr int64_t kMaxDecodeRows = 15;
+
+// From this many folded rows on, packing keys for a matrix product pays.
+constexpr int64_t kLeastRowsToPack = 16;
 
 // Decode looks up the addresses of a tile of keys at once, and then goes through it in steps.
 constexpr int64_t kDecodeKeyTile = 256;
 constexpr int64_t kDecodeStep = 16;
+
+// Deeper dot products go in stretches, which round less and keep an operand in the L1 cache.
+constexpr int64_t kStretch = 128;
 
 static_assert(kKeyTile % kCellKeys == 0 && kKeyTile % kQueryTile == 0);
 static_assert(kDecodeKeyTile % kDecodeStep == 0);

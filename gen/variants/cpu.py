@@ -28,7 +28,7 @@ AMX = Isa("amx", "x86_64", (*AVX512_BF16.features, "amx-tile", "amx-bf16"), AVX5
 # Best first. Each has all the features of those after it on the same machine.
 ISAS = (AMX, AVX512_BF16, AVX512, AVX2, Isa("neon", "aarch64"), Isa("portable"))
 
-CPU_PASSES = ("forward", "decode", "backward")
+CPU_PASSES = ("forward", "decode", "backward", "decode_backward")
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,14 @@ class CpuVariant:
 
     @property
     def params(self) -> str:
-        return "BackwardParams" if self.pass_name == "backward" else "ForwardParams"
+        return "BackwardParams" if self.pass_name.endswith("backward") else "ForwardParams"
 
 
 def cpu_variant(isa: Isa, pass_name: str, dtype: Dtype) -> CpuVariant:
     """The kernel that serves a pass in a dtype."""
-    if pass_name == "decode":  # It reads its inputs in place.
-        return CpuVariant(isa.base or isa, pass_name, dtype.element)
-    if isa.base and dtype is BFLOAT16:
+    if isa.base and dtype is BFLOAT16 and not pass_name.startswith("decode"):
         return CpuVariant(isa, pass_name, dtype.element)
-    # The tiled kernels widen as they pack, so one serves several dtypes.
+    # These widen as they read, so one serves several dtypes.
     return CpuVariant(isa.base or isa, pass_name, dtype.accumulator)
 
 

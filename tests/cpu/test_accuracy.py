@@ -1,4 +1,4 @@
-"""Against float64, the error is at most twice that of PyTorch's own attention in the same dtype."""
+"""Against float64, the error is at most twice that of PyTorch, fused or unfused."""
 
 import numpy as np
 import pytest

@@ -1,5 +1,5 @@
-// The decode kernel's two products. Each key and value is used only a few times, so they are read
-// where they lie, in their own dtype, with vectors along the head dim.
+// The decode kernels' two products for a handful of rows. Each key and value is used only a few
+// times, so they are read where they lie, in their own dtype, with vectors along the head dim.
 //
 // Memory is the limit, and stays busy only if asked at an even pace. So the products alternate in
 // short steps, and each prefetches for the next step as it goes.
@@ -116,8 +116,8 @@ SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
 
 // scores[row][key] = queries[row] . keys[key], for keys up to a multiple of kLanes.
 template <class Real, class Element>
-void score_in_place(Matrix<Real> scores, Matrix<Real> queries, int64_t rows,
-                    const RowsInPlace<Element>& keys) {
+void dot(Matrix<Real> scores, Matrix<Real> queries, int64_t rows,
+         const RowsInPlace<Element>& keys) {
   const int64_t count = round_up(keys.count, kLanes<Real>);
   for_each_row_tile<Real>(rows, [&](auto size, int64_t row) {
     for (int64_t key = 0; key < count; key += kLanes<Real> / size) {
@@ -179,5 +179,19 @@ struct WeightedSum {
     }
   }
 };
+
+template <class Real, class Element>
+void sum_over_keys(Matrix<Real> sums, Matrix<Real> weights, const Real* rescale, int64_t rows,
+                   const RowsInPlace<Element>& values) {
+  WeightedSum<Element>{sums, weights, rescale, values}.run(rows);
+}
+
+// Of two rows that are padded with zeros. It rounds as `dot` does.
+template <class Real>
+Real dot_by_lanes(const Real* a, const Real* b, int64_t dim) {
+  Vector<Real> sums{};
+  for (int64_t d = 0; d < dim; d += kLanes<Real>) sums += load(a + d) * load(b + d);
+  return sum_lanes(sums);
+}
 
 }  // namespace sdpa::cpu::SDPA_ISA
