@@ -3,19 +3,19 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.backends import cuda
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from sdpa._api.dense import is_causal_bias
-from sdpa._backends.pytorch import TORCH
 from sdpa._compat.operators import reshape_fresh
+from sdpa._core.broadcasts import snapshot
 from sdpa._core.checks import check_tensors, check_ungrouped_heads
-from sdpa._core.folding import Whole
+from sdpa._core.folding import Run, Whole
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem, Result
-from sdpa._core.snapshots import snapshot
 from sdpa._core.symbolic import always
 from sdpa._dispatch.plan import plan
 from sdpa._dispatch.short_path import try_short_path
@@ -49,11 +49,7 @@ def scaled_dot_product_attention(
 
 
 class TorchCall:
-    """A call with PyTorch's arguments, checked and planned.
-
-    Our backward reads the inputs and the output. PyTorch's does too where it fuses a call. In other
-    calls it keeps copies, so programs change those tensors in place, and we must keep copies too.
-    """
+    """A call with PyTorch's arguments, checked and planned."""
 
     def __init__(
         self,
@@ -79,18 +75,26 @@ class TorchCall:
         self._enable_gqa = enable_gqa
         self.plan = plan(problem)
 
-    def run(self) -> Tensor:
-        problem = self.plan.folded.problem
-        if problem.is_nested():
-            return self.plan.run()[0]
-        if self.plan.backend is TORCH or not problem.needs_grad():
-            out, _ = self.plan.run()
-            return out if self._has_operator_layout() else _as_fresh(out)
+    def run(self, instead: Run | None = None) -> Tensor:
+        """Unless it is 4-D, PyTorch's result is contiguous, and may be changed before backward."""
+        out, _ = self.plan.run(instead)
+        if self._has_operator_layout():
+            return out
+        if out.dim() != 4 and (out.requires_grad or not out.is_contiguous()):
+            return out.clone(memory_format=torch.contiguous_format)
+        return reshape_fresh(out, out.shape)
+
+    def run_on_copies(self) -> Tensor:
+        """Like `run`, for programs that change the call's tensors in place before backward.
+
+        Our backward reads the inputs and the output. So does PyTorch's where it fuses a call, but
+        elsewhere it keeps copies.
+        """
+        if not self.plan.folded.problem.needs_grad():
+            return self.run()
         is_fused = self._has_operator_layout() and self._surely_fuses()
-        out, _ = self.plan.run(partial(self._run_on_snapshots, is_fused))
-        if out.dim() != 4 and not out.is_contiguous():
-            return out.contiguous()
-        return out if is_fused else snapshot(out)
+        out = self.run(partial(self._run_on_snapshots, is_fused))
+        return out if is_fused or out.dim() != 4 else out.clone()
 
     def _run_on_snapshots(self, is_fused: bool, problem: Problem) -> Result:
         if not is_fused:
@@ -125,13 +129,6 @@ class TorchCall:
             and query.stride(3) == key.stride(3) == value.stride(3) == 1
             and not (always(query.numel() == 0) or always(key.numel() == 0))
         )
-
-
-def _as_fresh(out: Tensor) -> Tensor:
-    """PyTorch's result is no view, and is contiguous unless it has four dimensions."""
-    if out.dim() != 4 and not out.is_contiguous():
-        return out.contiguous()
-    return reshape_fresh(out, out.shape)
 
 
 def _as_number(option: Any) -> Any:

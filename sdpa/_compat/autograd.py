@@ -27,10 +27,8 @@ RECOMPUTATION.needs("torch:_C._functions.AddBackward0._sequence_nr")
 _saving_hooks = RECOMPUTATION.needs(
     "torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None
 )
+_is_forward_ad_enabled = RECOMPUTATION.needs("torch:_C._is_fwd_grad_enabled", lambda: True)
 _ForeignThread = RECOMPUTATION.needs("threading:_DummyThread")
-
-# A copy that shares its memory until either side is written.
-lazy_clone: Callable[[Tensor], Tensor] | None = optional("torch:_lazy_clone", None)
 
 
 def call_below_autograd(operator: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:
@@ -60,6 +58,17 @@ def is_device_thread() -> bool:
     return isinstance(threading.current_thread(), _ForeignThread)
 
 
-def is_inside_checkpoint() -> bool:
+def checkpoint_hook() -> object | None:
+    """What stands for the non-reentrant checkpoint whose forward or recomputation is running."""
     hooks = _saving_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    module = hooks and getattr(hooks[0], "__module__", "")
+    return hooks[0] if module == "torch.utils.checkpoint" else None
+
+
+def is_recomputing(hook: object) -> bool:
+    return "_recomputation_hook" in getattr(hook, "__qualname__", "")
+
+
+def is_inside_function() -> bool:
+    """Whether the forward of an `autograd.Function` is running, as in a reentrant checkpoint."""
+    return not (_is_forward_ad_enabled() or torch.is_inference_mode_enabled())

@@ -22,7 +22,7 @@ is_fake = optional(
     "torch._subclasses.fake_tensor:is_fake", lambda tensor: isinstance(tensor, TRACING_TYPES)
 )
 
-_SKIPPING = Feature("skipping frames at no cost")
+_SKIPPING = Feature("hiding kernels from Dynamo")
 _FRAMES = "torch:_C._dynamo.eval_frame"
 _set_strategy = _SKIPPING.needs(f"{_FRAMES}.set_code_exec_strategy")
 _Strategy = _SKIPPING.needs(f"{_FRAMES}._FrameExecStrategy")
@@ -42,9 +42,8 @@ def never_compiled(kernel: Function) -> Function:
 
     Where Dynamo gives up on a frame, it goes on to compile the frames below: a kernel's too.
     """
-    if _SKIPPING.why_not is not None:
-        return torch.compiler.disable(kernel)
-    _set_strategy(kernel.__code__, _Strategy(_SKIP, _SKIP))
+    if _SKIPPING.why_not is None:
+        _set_strategy(kernel.__code__, _Strategy(_SKIP, _SKIP))
     return kernel
 
 

@@ -48,6 +48,15 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else convert(tensor, lambda each: each.to(dtype))
 
 
+def snapshot(tensor: Tensor) -> Tensor:
+    """A differentiable copy that autograd can save, even of a tensor from inference mode.
+
+    `torch._lazy_clone` would put the copying off, but marks the original: that then moves when it
+    is written, strands any pointer to it, and can no longer be resized.
+    """
+    return convert(tensor, Tensor.clone)
+
+
 def may_unexpand(tensor: Tensor) -> bool:
     """Elements that share their memory still have a gradient, or a tangent, each."""
     is_dense = tensor.layout == torch.strided and not tensor.is_nested

@@ -12,10 +12,10 @@ from torch.overrides import has_torch_function_unary
 
 from sdpa._compat.compiler import never_compiled
 from sdpa._compat.modes import is_transformed, may_be_transformed, may_have_tangents
+from sdpa._core.broadcasts import snapshot
 from sdpa._core.formula import reference_attention
 from sdpa._core.options import DIFFERENTIABLE, NAMES, TENSORS
 from sdpa._core.problem import Problem
-from sdpa._core.snapshots import snapshot
 from sdpa._core.softmax import Upstream
 from sdpa._core.transforms import has_tangent
 from sdpa._ops.pair import OperatorPair
@@ -58,7 +58,7 @@ def autograd_kernel(operators: OperatorPair) -> Callable[..., Any]:
 
 
 def _differentiably(operators: OperatorPair, problem: Problem, *prefix: Any) -> tuple[Tensor, ...]:
-    if problem.needs_grad():
+    if problem.needs_grad() and not torch.is_inference_mode_enabled():
         return FusedAttention.apply(*_read_differentiable(problem), operators, problem, prefix)
     return operators.run_forward(problem, *prefix)
 

@@ -73,9 +73,7 @@ def deactivate() -> None:
 def _switch(is_active: bool) -> bool:
     """Returns what held before."""
     with _lock:
-        was_active = routing.is_active
-        if was_active != is_active:
-            routing.switch(is_active)
+        was_active, routing.is_active = routing.is_active, is_active
         return was_active
 
 

@@ -6,25 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
-from torch.nn.attention import SDPBackend
 
 from sdpa._api.drop_in import TorchCall
 from sdpa._backends.pytorch import TORCH
 from sdpa._compat.compiler import KEYED_CODE, is_fake, never_compiled
 from sdpa._compat.operators import (
     is_lowering_attention,
-    kernel_priorities,
 )
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.symbolic import always
 from sdpa._dispatch import tally
 from sdpa._dispatch.forcing import forced_name
 from sdpa._dispatch.short_path import try_short_path
-from sdpa._routing.state import routing
+from sdpa._routing.state import NOT_ACTIVE, routing
 
 _NAME = "scaled_dot_product_attention"
-_FLASH, _MATH = SDPBackend.FLASH_ATTENTION.value, SDPBackend.MATH.value
 
 
 def register(library: torch.library.Library) -> None:
@@ -35,16 +31,6 @@ def register(library: torch.library.Library) -> None:
     operator = getattr(torch.ops.aten, _NAME).default
     native = torch.library.get_kernel(operator, "CPU")
     library.impl(operator, partial(_route, native), "CompositeImplicitAutograd", with_keyset=True)
-
-
-def why_torch_keeps_calls() -> str | None:
-    """Why `sdpa_kernel` rules out routing a call here. We count as its flash backend."""
-    if not cuda.flash_sdp_enabled():
-        return "sdpa_kernel leaves out FLASH_ATTENTION"
-    order = kernel_priorities()
-    if order and order.index(_MATH) < order.index(_FLASH) and cuda.math_sdp_enabled():
-        return "sdpa_kernel puts MATH first"
-    return None
 
 
 @never_compiled
@@ -62,10 +48,10 @@ def _route(
     enable_gqa: bool = False,
 ) -> Tensor:
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    if not (routing.takes_call() and (query.is_cpu or query.is_cuda)) or query.is_nested:
+    reason = routing.why_not()
+    if reason is NOT_ACTIVE or query.is_nested or not (query.is_cpu or query.is_cuda):
         return native.call_boxed(keyset, *arguments, scale=scale, enable_gqa=enable_gqa)
 
-    reason = why_torch_keeps_calls()
     if reason is None:
         right = 0 if is_causal else UNBOUNDED
         out = try_short_path(query, key, value, attn_mask, dropout_p, scale, enable_gqa, right)
@@ -89,7 +75,7 @@ def _route(
             kind = partial(tally.Kind, TORCH.name, _NAME, str(refusal))
         else:
             if call.plan.backend is not TORCH:  # Its `run` would come back here.
-                return call.run()
+                return call.run_on_copies()
             kind = call.plan.kind
     with tally.counting(kind, query, key):
         return native.call_boxed(keyset, *arguments, scale=scale, enable_gqa=enable_gqa)

@@ -22,8 +22,7 @@ from sdpa._core.broadcasts import unexpanded
 from sdpa._core.problem import Problem
 from sdpa._dispatch import tally
 from sdpa._dispatch.plan import attend
-from sdpa._routing.function import why_torch_keeps_calls
-from sdpa._routing.state import routing
+from sdpa._routing.state import NOT_ACTIVE, routing
 
 _KEY_PADDING = 1  # as a `mask_type`
 # With fewer scores than this, the Python below costs more than our kernel saves.
@@ -38,10 +37,11 @@ def register(library: torch.library.Library) -> None:
 
 @never_compiled
 def _route(native: Any, keyset: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-    if not routing.takes_call():
+    reason = routing.why_not()
+    if reason is NOT_ACTIVE:
         return native.call_boxed(keyset, *arguments)
     layer = _Layer(*arguments)
-    reason = why_torch_keeps_calls() or layer.why_not()
+    reason = reason or layer.why_not()
     if reason is not None:
         kind = partial(tally.Kind, TORCH.name, "MultiheadAttention", reason)
         with tally.counting(kind, layer.query, layer.key):

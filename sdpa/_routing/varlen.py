@@ -13,7 +13,7 @@ from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Upstream
 from sdpa._dispatch.plan import plan
-from sdpa._routing.state import routing
+from sdpa._routing.state import NOT_ACTIVE, routing
 
 
 def register(library: torch.library.Library) -> None:
@@ -78,7 +78,7 @@ def _problem(
 
 def _attend(problem: Problem) -> tuple[Tensor, Tensor]:
     """Results in the dtypes that torch's shape functions promise: the query's, and float32."""
-    if not routing.takes_call():
+    if routing.why_not() is NOT_ACTIVE:
         raise NotImplementedError(
             "aten::_flash_attention_forward, which varlen_attn calls, runs on the CPU only while"
             " sdpa.activate() is in force"

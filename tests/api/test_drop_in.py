@@ -13,7 +13,6 @@ from tests.support.spying import (
     assert_same_function,
     names,
     operator_calls,
-    peak_tensor_bytes,
     qkv,
 )
 
@@ -103,45 +102,6 @@ def test_what_is_not_taken_says_so_before_any_kernel(options, message):
         sdpa.explain(*qkv(), **options)
 
 
-UNFUSED = {
-    "three dimensions": ([(3, 7, 8), (3, 9, 8), (3, 9, 8), (7, 9)], {}),
-    "dropout": ([(2, 3, 7, 8), (2, 3, 9, 8), (2, 3, 9, 8), (7, 9)], {"dropout_p": 1e-12}),
-    "value dim": ([(2, 3, 7, 8), (2, 3, 9, 8), (2, 3, 9, 5), (7, 9)], {}),
-    "shared keys": ([(2, 3, 7, 8), (1, 3, 9, 8), (1, 3, 9, 8), (7, 9)], {}),
-    "a 3-D mask": ([(2, 3, 7, 8), (2, 3, 9, 8), (2, 3, 9, 8), (3, 7, 9)], {}),
-}
-
-
-@pytest.mark.parametrize("call", UNFUSED)
-@pytest.mark.parametrize("changed", [0, 1, 3, 4], ids=["query", "key", "mask", "out"])
-def test_the_tensors_of_an_unfused_call_may_change_before_backward(attend, call, changed):
-    shapes, options = UNFUSED[call]
-    leaves = [leaf(torch.randn(shape)) for shape in shapes[:3]]
-    mask = torch.randn(shapes[3])
-
-    def gradients(function):
-        tensors = [tensor * 1 for tensor in (*leaves, mask)]
-        tensors.append(function(*tensors, **options))
-        tensors[changed].mul_(2)
-        return torch.autograd.grad(tensors[4].sin().sum(), leaves)
-
-    for got, want in zip(gradients(attend), gradients(F.scaled_dot_product_attention), strict=True):
-        assert_close(got, want)
-
-
-def test_a_mask_that_stays_as_it_is_is_not_copied(attend, monkeypatch):
-    monkeypatch.setattr("threading.active_count", lambda: 1)
-    inputs, mask = map(leaf, qkv(2048, 2048, lead=(1, 1))), torch.ones(2048, 2048).bool()
-    assert peak_tensor_bytes(lambda: attend(*inputs, mask).sum().backward()) < mask.nbytes / 2
-
-
-def test_a_numpy_view_of_a_saved_mask_follows_it(attend):
-    mask = torch.ones(7, 9, dtype=torch.bool)
-    view, out = mask.numpy(), attend(*map(leaf, qkv()), mask)
-    mask.zero_()
-    assert out.requires_grad and not view.any()
-
-
 def test_any_tensor_from_inference_mode_can_be_saved(on_cpu):
     with torch.inference_mode():
         _, key, value = qkv()
@@ -156,3 +116,11 @@ def test_any_tensor_from_inference_mode_can_be_saved(on_cpu):
         lambda query: oracle.attention(query, key.clone(), value.clone(), **copies),
         qkv()[:1],
     )
+
+
+def test_enabling_grad_inside_inference_mode_records_nothing(attend):
+    inputs = [leaf(tensor) for tensor in qkv()]
+    with torch.inference_mode(), torch.enable_grad():
+        out = attend(*inputs)
+    assert not out.requires_grad
+    assert_close(out, oracle.attention(*inputs))

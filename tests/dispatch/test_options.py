@@ -47,6 +47,7 @@ def test_a_backend_declines_what_it_does_not_list(option):
     backend = KernelBackend("partial", others, CPU.operators)
     assert backend.why_not(giving(option)) == f"takes no {option.name}"
     assert backend.why_not(Problem(*qkv(), 1.0)) is None
+    assert option.is_tensor or option.is_given(option.default - 1)
 
 
 @pytest.mark.parametrize("option", [o for o in options.OPTIONS if o.bounds], ids=lambda o: o.name)

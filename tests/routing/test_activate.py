@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -12,11 +11,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
-from torch.utils.checkpoint import checkpoint
 
 import sdpa
 from tests.support import oracle
-from tests.support.compare import BF16, F32, F64, assert_close, leaf, randn
+from tests.support.compare import BF16, F32, F64, assert_close, randn
 from tests.support.spying import (
     BACKWARD,
     FORWARD,
@@ -107,46 +105,6 @@ with sdpa.activate(), ThreadPoolExecutor(4) as pool:
 
 def test_switching_while_other_threads_attend(request):
     subprocess.run([sys.executable, "-c", SWITCHING], cwd=request.config.rootpath, check=True)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("in_forward", [False, True])
-@pytest.mark.parametrize("by_another_thread", [False, True])
-def test_a_checkpoint_is_recomputed_as_its_forward_was_routed(
-    reentrant, in_forward, by_another_thread
-):
-    def switch(is_active):
-        change = sdpa.activate if is_active else sdpa.deactivate
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(change).result() if by_another_thread else change()
-
-    def layer(*inputs):
-        return F.scaled_dot_product_attention(*inputs, dropout_p=0.3).sin()
-
-    def gradients(run, in_backward):
-        torch.manual_seed(0)
-        inputs = [leaf(tensor) for tensor in qkv()]
-        switch(in_forward)
-        out = run(*inputs)
-        switch(in_backward)
-        out.sum().backward()
-        return [tensor.grad for tensor in inputs]
-
-    got = gradients(partial(checkpoint, layer, use_reentrant=reentrant), not in_forward)
-    assert all(map(torch.equal, got, gradients(layer, in_forward)))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_block_inside_a_checkpoint_keeps_its_extent(reentrant):
-    def layers(query, key, value):
-        hidden = F.scaled_dot_product_attention(query, key, value)
-        with sdpa.activate():
-            hidden = F.scaled_dot_product_attention(hidden, key, value)
-        return F.scaled_dot_product_attention(hidden, key, value)
-
-    with operator_calls() as calls:
-        checkpoint(layers, *map(leaf, qkv()), use_reentrant=reentrant).sum().backward()
-    assert [name for name, _ in calls if name in (FORWARD, BACKWARD)].count(BACKWARD) == 1
 
 
 def test_pytorch_serves_what_we_refuse_unless_a_backend_is_forced():

@@ -1,8 +1,7 @@
 """A program that works on stock PyTorch works under `activate()`, and gives the same results."""
 
-import threading
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -13,19 +12,6 @@ from tests.support.compare import assert_close
 from tests.support.random_programs import Program
 
 PROGRAMS_PER_PART = 250
-
-
-@contextmanager
-def another_thread():
-    """Snapshots are then real copies."""
-    done = threading.Event()
-    thread = threading.Thread(target=done.wait)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 def works_on_stock_and_agrees(program):
@@ -52,7 +38,7 @@ def works_on_stock_and_agrees(program):
 def test_random_programs(part):
     compared = 0
     spy = mock.patch.object(CPU, "run", wraps=CPU.run)
-    with spy as kernel, another_thread() if part % 2 else nullcontext(), warnings.catch_warnings():
+    with spy as kernel, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for seed in range(part * PROGRAMS_PER_PART, (part + 1) * PROGRAMS_PER_PART):
             program = Program(seed)

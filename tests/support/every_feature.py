@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 formula = runpy.run_path(str(Path(__file__).with_name("oracle.py")))["attention"]
@@ -56,7 +57,15 @@ def transforms(sdpa):
     def gradient(attend):
         return torch.func.grad(lambda *x: attend(*x).sin().sum())
 
-    for transform in (torch.func.vmap, tangent, gradient):
+    def dual(attend):
+        def tangent_of(query, *others):
+            with forward_ad.dual_level():
+                out = attend(forward_ad.make_dual(query.clone(), query), *others)
+                return forward_ad.unpack_dual(out).tangent
+
+        return tangent_of
+
+    for transform in (torch.func.vmap, tangent, gradient, dual):
         check(transform(sdpa.attention), transform(exact))
 
 

@@ -103,9 +103,7 @@ class Program:
             out = self._attend(tensors)
             for role in self.changed:
                 self._change(out if role == "out" else tensors[role])
-        # PyTorch asks for the same choice of kernels when a checkpoint is recomputed.
-        with CONTEXTS["math only"]() if "math only" in self.contexts else ExitStack():
-            gradients = self._finish(out)
+        gradients = self._finish(out)
         return [out, *tensors.values(), *map(torch.tensor, self._arrays), *gradients]
 
     def _make(self, role):

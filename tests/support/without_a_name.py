@@ -16,7 +16,10 @@ import torch._functorch.aot_autograd
 
 from tests.support import every_feature
 
-FEATURES = ("attention", "transforms", "routing", "checkpointing", "graphs", "ring")
+FEATURES = {
+    "usual": ("attention", "routing"),
+    "all": ("attention", "transforms", "routing", "checkpointing", "graphs", "ring", "compiling"),
+}
 
 
 def run_without(hidden):
@@ -34,8 +37,7 @@ def run_without(hidden):
     import sdpa._compat.subclasses
 
     errors = {}
-    concerns_compiler = hidden is None or "_dynamo" in hidden or "_subclasses" in hidden
-    for name in (*FEATURES, "compiling") if concerns_compiler or "all" in sys.argv else FEATURES:
+    for name in FEATURES["all" if hidden is None else sys.argv[1]]:
         try:
             getattr(every_feature, name)(sdpa)
         except Exception as error:
