@@ -12,10 +12,13 @@ namespace sdpa::cpu::SDPA_ISA {
 // The softmax state of folded rows.
 template <class Real>
 struct DecodeState {
-  DecodeState(int64_t rows, int64_t value_dim) : output(rows, value_dim), statistics(2, rows) {}
+  DecodeState(int64_t rows, int64_t value_dim)
+      : width(round_up(value_dim, kLanes<Real>)), output(rows, width + 2 * kLanes<Real>) {}
 
-  Real& row_max(int64_t row) const { return statistics[0][row]; }
-  Real& row_sum(int64_t row) const { return statistics[1][row]; }
+  // They follow each row's output, which spares a tiny call two allocations.
+  Real* lane_sums(int64_t row) const { return output[row] + width; }  // While it is being summed.
+  Real& row_max(int64_t row) const { return output[row][width + kLanes<Real>]; }
+  Real& row_sum(int64_t row) const { return output[row][width + kLanes<Real> + 1]; }
 
   // Takes in the same row's state over other keys.
   void merge(int64_t row, const DecodeState& other, int64_t other_row) const {
@@ -23,7 +26,7 @@ struct DecodeState {
     const Vector<Real> shift = exponent_shift(splat(new_max));
     const Vector<Real> mine = exp(row_max(row) - shift),
                        theirs = exp(other.row_max(other_row) - shift);
-    for (int64_t d = 0; d < output.stride; d += kLanes<Real>) {
+    for (int64_t d = 0; d < width; d += kLanes<Real>) {
       store(output[row] + d,
             load(output[row] + d) * mine + load(other.output[other_row] + d) * theirs);
     }
@@ -31,7 +34,8 @@ struct DecodeState {
     row_sum(row) = row_sum(row) * mine[0] + other.row_sum(other_row) * theirs[0];
   }
 
-  Buffer<Real> output, statistics;
+  int64_t width;
+  Buffer<Real> output;
 };
 
 template <class Real>
@@ -47,7 +51,6 @@ class DecodeWorker {
         state_(group_.capacity(), params.value_dim),
         queries_(group_.capacity(), params.key_dim),
         scores_(Buffer<Real>::for_column_walks(group_.capacity(), group_.most_keys())),
-        lane_sums_(group_.capacity(), kLanes<Real>),
         rescale_(1, group_.capacity()) {}
 
   void attend(int64_t index) {
@@ -64,8 +67,6 @@ class DecodeWorker {
     sweep(item.keys);
     if (item.splits == 1) return finish();
     std::copy(state_.output[0], state_.output[rows], parts_.output[part_row(index)]);
-    std::copy_n(&state_.row_max(0), rows, &parts_.row_max(part_row(index)));
-    std::copy_n(&state_.row_sum(0), rows, &parts_.row_sum(part_row(index)));
   }
 
   // Once all items are attended: joins the splits that begin at this one.
@@ -87,21 +88,20 @@ class DecodeWorker {
     group_.select(item.sequence, item.first_head);
     std::fill(state_.output[0], state_.output[round_up(group_.rows, kDecodeRowTile<Real>)],
               Real{0});
-    std::fill_n(&state_.row_max(0), group_.rows, -kInfinity<Real>);
-    std::fill_n(&state_.row_sum(0), group_.rows, Real{0});
+    for (int64_t row = 0; row < group_.rows; ++row) state_.row_max(row) = -kInfinity<Real>;
     return item;
   }
 
   void sweep(Range all_keys) {
     std::fill_n(rescale_.data, group_.capacity(), Real{0});
     for (int64_t row = 0; row < group_.rows; ++row) {
-      store(lane_sums_[row], Vector<Real>{state_.row_sum(row)});  // All in lane 0.
+      store(state_.lane_sums(row), Vector<Real>{state_.row_sum(row)});  // All in lane 0.
     }
     group_.sweep(all_keys, [this](const auto& keys, const auto& values, Range range) {
       absorb(keys, values, range);
     });
     for (int64_t row = 0; row < group_.rows; ++row)
-      state_.row_sum(row) = sum_lanes(load(lane_sums_[row]));
+      state_.row_sum(row) = sum_lanes(load(state_.lane_sums(row)));
   }
 
   // One step of the algorithm:
@@ -112,8 +112,8 @@ class DecodeWorker {
     dot<Real>(scores_, queries_, rows, keys);
     group_.adjust(scores_, range);
     for (int64_t row = 0; row < rows; ++row) {
-      rescale_[0][row] =
-          update_row_softmax(scores_[row], range.size(), state_.row_max(row), lane_sums_[row]);
+      rescale_[0][row] = update_row_softmax(scores_[row], range.size(), state_.row_max(row),
+                                            state_.lane_sums(row));
     }
     sum_over_keys<Real>(state_.output, scores_, rescale_.data, rows, values);
   }
@@ -132,9 +132,8 @@ class DecodeWorker {
   const DecodeState<Real>& parts_;
   RowGroup<Real> group_;
   DecodeState<Real> state_;
-  Buffer<Real> queries_;    // folded rows x key_dim, scaled
-  Buffer<Real> scores_;     // folded rows x keys
-  Buffer<Real> lane_sums_;  // Each row_sum, spread over a vector.
+  Buffer<Real> queries_;  // folded rows x key_dim, scaled
+  Buffer<Real> scores_;   // folded rows x keys
   Buffer<Real> rescale_;
 };
 

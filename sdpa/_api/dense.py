@@ -60,23 +60,17 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
         dropout_p: The probability of dropping a weight.
         return_lse: Also returns each row's differentiable log-sum-exp, `(..., heads, length)`.
     """
-    # Any of these rules out the short path. A new option goes here.
-    extras: dict[str, Any] = {"alibi_slopes": alibi_slopes, "sinks": sinks}
-    for extra in extras.values():
-        if extra is not None:
-            break
-    else:
-        if align in _ALIGNS and not return_lse:
-            left, right = _NO_WINDOW if window is None else _window_sides(window)
-            out = try_short_path(
-                query, key, value, mask, dropout_p, scale, True, 0 if causal else right, left,
-                align == "bottom_right", 0.0 if softcap is None else softcap,
-            )  # fmt: skip
-            if out is not None:
-                return out
+    if alibi_slopes is None and sinks is None and not return_lse and align in _ALIGNS:
+        left, right = _NO_WINDOW if window is None else _window_sides(window)
+        out = try_short_path(
+            query, key, value, mask, dropout_p, scale, True, 0 if causal else right, left,
+            align == "bottom_right", 0.0 if softcap is None else softcap,
+        )  # fmt: skip
+        if out is not None:
+            return out
     problem = attention_problem(
         query, key, value, mask, causal, window, align, scale, dropout_p, return_lse,
-        softcap=softcap, **extras,
+        softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
     )  # fmt: skip
     out, lse = attend(problem)
     return out if lse is None else (out, lse)

@@ -78,11 +78,9 @@ class TorchCall:
     def run(self, instead: Run | None = None) -> Tensor:
         """Unless it is 4-D, PyTorch's result is contiguous, and may be changed before backward."""
         out, _ = self.plan.run(instead)
-        if self._has_operator_layout():
+        if out.dim() == 4 or out.is_nested or (out.is_contiguous() and not out.requires_grad):
             return out
-        if out.dim() != 4 and (out.requires_grad or not out.is_contiguous()):
-            return out.clone(memory_format=torch.contiguous_format)
-        return reshape_fresh(out, out.shape)
+        return out.clone(memory_format=torch.contiguous_format)
 
     def run_on_copies(self) -> Tensor:
         """Like `run`, for programs that change the call's tensors in place before backward.
@@ -91,7 +89,9 @@ class TorchCall:
         elsewhere it keeps copies.
         """
         if not self.plan.folded.problem.needs_grad():
-            return self.run()
+            out = self.run()
+            # PyTorch's result is no view, so it may be detached or changed in place in any mode.
+            return out if self._has_operator_layout() else reshape_fresh(out, out.shape)
         is_fused = self._has_operator_layout() and self._surely_fuses()
         out = self.run(partial(self._run_on_snapshots, is_fused))
         return out if is_fused or out.dim() != 4 else out.clone()

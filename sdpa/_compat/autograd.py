@@ -22,7 +22,7 @@ _AUTOGRAD_KEY = _IN_KERNELS.needs("torch:_C.DispatchKey.AutogradFunctionality")
 RECOMPUTATION = Feature("recomputing with the settings of forward")
 backward_id = RECOMPUTATION.needs("torch:_C._current_graph_task_id", lambda: OUTSIDE_BACKWARD)
 next_node_number = RECOMPUTATION.needs("torch:autograd._get_sequence_nr", lambda: 0)
-_running_node = RECOMPUTATION.needs("torch:_C._current_autograd_node")
+_running_node = RECOMPUTATION.needs("torch:_C._current_autograd_node", lambda: None)
 RECOMPUTATION.needs("torch:_C._functions.AddBackward0._sequence_nr")
 _saving_hooks = RECOMPUTATION.needs(
     "torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None
@@ -49,8 +49,8 @@ def autograd_inside_kernel() -> AbstractContextManager[None]:
 
 def running_node_number() -> int | None:
     """That of the node whose backward this thread is in. A thread numbers its nodes in order."""
-    node = _running_node() if RECOMPUTATION.why_not is None else None
-    return None if node is None else node._sequence_nr()
+    node = _running_node()
+    return None if node is None or RECOMPUTATION.why_not else node._sequence_nr()
 
 
 def is_device_thread() -> bool:
@@ -61,8 +61,9 @@ def is_device_thread() -> bool:
 def checkpoint_hook() -> object | None:
     """What stands for the non-reentrant checkpoint whose forward or recomputation is running."""
     hooks = _saving_hooks(True)
-    module = hooks and getattr(hooks[0], "__module__", "")
-    return hooks[0] if module == "torch.utils.checkpoint" else None
+    if hooks is None:
+        return None
+    return hooks[0] if getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
 def is_recomputing(hook: object) -> bool:

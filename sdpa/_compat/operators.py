@@ -25,7 +25,7 @@ _FUSED_ON_CPU = optional(f"{_ATEN}._scaled_dot_product_flash_attention_for_cpu.d
 kernel_priorities: Callable[[], list[int]] = optional("torch:_C._get_sdp_priority_order", list)
 chosen_kernel = optional("torch:_fused_sdp_choice", lambda *_, **__: None)
 has_float16_tiles = optional("torch:cpu._is_amx_fp16_supported", lambda: False)
-# Unlike a view, its result may be detached or changed in place in any mode.
+# A view that autograd does not know as one.
 reshape_fresh = optional(f"{_ATEN}._unsafe_view.default", Tensor.view)
 
 _call_boxed = optional("torch:_C._dispatch_call_boxed", None)

@@ -35,7 +35,7 @@ class _ThreadState(threading.local):
 
 
 _state = _ThreadState()
-_latest_log: Log | None = None  # None until a thread forces a backend
+latest_log: Log | None = None  # None until a thread forces a backend
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -46,12 +46,12 @@ def backend(name: str) -> AbstractContextManager[None]:
 
 
 def forced_name() -> str | None:
-    if is_dynamo_compiling() or _latest_log is None or backward_id() == _state.backward_id:
+    if is_dynamo_compiling() or latest_log is None or backward_id() == _state.backward_id:
         return _state.name
     number = running_node_number()
     if number is None:
         return _state.name
-    for first, name in reversed(_latest_log.copy() if is_device_thread() else _state.log):
+    for first, name in reversed(latest_log.copy() if is_device_thread() else _state.log):
         if first <= number:
             return name
     return None
@@ -77,8 +77,8 @@ def _force(name: str) -> Iterator[None]:
 
 
 def _log_change(name: str | None) -> None:
-    global _latest_log
-    log = _latest_log = _state.log
+    global latest_log
+    log = latest_log = _state.log
     next_node = next_node_number()
     if log and log[-1][0] == next_node:
         log.pop()

@@ -6,22 +6,22 @@ refuses a call: whatever it cannot run, or anything is watching, goes the ordina
 
 import torch
 from torch import Tensor, is_autocast_enabled, is_grad_enabled
-from torch.compiler import is_compiling
-from torch.jit import is_tracing
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from sdpa._backends.cpu import CPU
 from sdpa._compat.modes import (
     has_dispatch_mode,
     is_profiling,
+    is_tracing,
     may_be_transformed,
     may_have_tangents,
 )
 from sdpa._compat.operators import direct_call
 from sdpa._core.options import UNBOUNDED
-from sdpa._dispatch import tally
-from sdpa._dispatch.forcing import forced_name
+from sdpa._dispatch import forcing, tally
 
+_NUMBERS = (float, int)
 _NAME = "_short_forward"
 _library = torch.library.Library("sdpa", "FRAGMENT")
 _library.impl(_NAME, torch.library.fallthrough_kernel, "Autograd")
@@ -43,12 +43,12 @@ def try_short_path(
 ) -> Tensor | None:
     """The output, or None if the call must go the ordinary way. The arguments are unchecked."""
     if (
-        is_compiling()
+        is_dynamo_compiling()
         or not (type(query) is type(key) is type(value) is Tensor and query.is_cpu)
         or not (mask is None or type(mask) is Tensor)
         or not (scale is None or type(scale) is float)
         or type(softcap) is not float
-        or not (type(dropout_p) in (float, int) and dropout_p == 0)
+        or not (type(dropout_p) in _NUMBERS and dropout_p == 0)
         or (
             (
                 query.requires_grad
@@ -66,7 +66,7 @@ def try_short_path(
         or is_tracing()
         or is_profiling()
         or tally.current is not None
-        or forced_name() not in (None, "cpu")
+        or (forcing.latest_log is not None and forcing.forced_name() not in (None, "cpu"))
         or (CPU.left_to_torch and query.dtype in CPU.left_to_torch)
     ):
         return None

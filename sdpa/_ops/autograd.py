@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.jit import is_tracing
 from torch.overrides import has_torch_function_unary
 
 from sdpa._compat.compiler import never_compiled
-from sdpa._compat.modes import is_transformed, may_be_transformed, may_have_tangents
+from sdpa._compat.modes import is_tracing, is_transformed, may_be_transformed, may_have_tangents
 from sdpa._core.broadcasts import snapshot
 from sdpa._core.formula import reference_attention
 from sdpa._core.options import DIFFERENTIABLE, NAMES, TENSORS

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,14 +28,14 @@ def register(library: torch.library.Library) -> None:
     A kernel on the CPU's own key would tell tracers that the operator must not be decomposed.
     """
     operator = getattr(torch.ops.aten, _NAME).default
-    native = torch.library.get_kernel(operator, "CPU")
-    library.impl(operator, partial(_route, native), "CompositeImplicitAutograd", with_keyset=True)
+    keys = torch.DispatchKeySet(torch.DispatchKey.CPU)  # A decomposition does not read them.
+    native = partial(torch.library.get_kernel(operator, "CPU").call_boxed, keys)
+    library.impl(operator, partial(_route, native), "CompositeImplicitAutograd")
 
 
 @never_compiled
 def _route(
-    native: Any,
-    keyset: Any,
+    native: Callable[..., Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -49,14 +48,15 @@ def _route(
 ) -> Tensor:
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     reason = routing.why_not()
-    if reason is NOT_ACTIVE or query.is_nested or not (query.is_cpu or query.is_cuda):
-        return native.call_boxed(keyset, *arguments, scale=scale, enable_gqa=enable_gqa)
-
     if reason is None:
         right = 0 if is_causal else UNBOUNDED
         out = try_short_path(query, key, value, attn_mask, dropout_p, scale, enable_gqa, right)
         if out is not None:
             return out
+    if reason is NOT_ACTIVE or query.is_nested or not (query.is_cpu or query.is_cuda):
+        return native(*arguments, scale=scale, enable_gqa=enable_gqa)
+
+    if reason is None:
         reason = (
             _why_tracer_keeps_call(query)
             or _why_context_parallel(query, key)
@@ -78,7 +78,7 @@ def _route(
                 return call.run_on_copies()
             kind = call.plan.kind
     with tally.counting(kind, query, key):
-        return native.call_boxed(keyset, *arguments, scale=scale, enable_gqa=enable_gqa)
+        return native(*arguments, scale=scale, enable_gqa=enable_gqa)
 
 
 def _why_tracer_keeps_call(query: Tensor) -> str | None:

@@ -12,6 +12,7 @@ from sdpa._api.flash_layout import (
     varlen_problem,
 )
 from sdpa._core.problem import Problem
+from sdpa._dispatch.short_path import try_short_path
 
 
 def flash_attn_func(
@@ -34,6 +35,13 @@ def flash_attn_func(
     """
     problem = dense_problem(q, k, v)
     set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if alibi_slopes is None and not return_attn_probs:
+        out = try_short_path(
+            problem.query, problem.key, problem.value, None, dropout_p, softmax_scale, True,
+            problem.window_right, problem.window_left, True, problem.softcap,
+        )  # fmt: skip
+        if out is not None:
+            return out.transpose(1, 2)
     return _run_differentiable(problem, dropout_p, deterministic, return_attn_probs)
 
 

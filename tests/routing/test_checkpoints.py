@@ -40,6 +40,12 @@ def layer(*inputs):
     return F.scaled_dot_product_attention(*inputs, dropout_p=0.3).sin()
 
 
+class Identity(torch.autograd.Function):
+    """It takes a node number even where autograd is off."""
+
+    forward = backward = staticmethod(lambda ctx, tensor: tensor.clone())
+
+
 def gradients(run, around_forward, around_backward, backward_runner=lambda work: work()):
     def train():
         torch.manual_seed(0)
@@ -88,7 +94,7 @@ def test_a_block_inside_a_checkpoint_keeps_its_extent(reentrant, outer, inner):
     def layers(query, key, value):
         hidden = layer(query, key, value)
         with inner():
-            return layer(hidden, key, value)
+            return layer(Identity.apply(hidden), key, value)
 
     recomputed = partial(checkpoint, layers, use_reentrant=reentrant)
     assert torch.equal(gradients(recomputed, outer, outer), gradients(layers, outer, outer))
@@ -100,3 +106,22 @@ def test_nested_checkpoints(reentrant):
     nested = partial(checkpoint, lambda *inputs: inner(*inputs).cos(), use_reentrant=reentrant)
     want = gradients(lambda *inputs: layer(*inputs).cos(), sdpa.activate, nullcontext)
     assert torch.equal(gradients(nested, sdpa.activate, nullcontext), want)
+
+
+@each_kind
+def test_a_thread_with_a_past_of_its_own_runs_anothers_backward(reentrant):
+    recomputed = partial(checkpoint, layer, use_reentrant=reentrant)
+
+    def after_its_own_checkpoint(work):
+        with sdpa.activate():
+            recomputed(*[leaf(tensor).cos().cos() for tensor in qkv()]).sum().backward()
+        inputs = [leaf(tensor) for tensor in qkv()]
+        torch.manual_seed(0)
+        in_new_thread(lambda: work(*inputs).sum()).backward()
+        return inputs[0].grad
+
+    def train(work):
+        torch.manual_seed(1)
+        return in_new_thread(lambda: after_its_own_checkpoint(work))
+
+    assert torch.equal(train(recomputed), train(layer))

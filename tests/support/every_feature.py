@@ -57,15 +57,13 @@ def transforms(sdpa):
     def gradient(attend):
         return torch.func.grad(lambda *x: attend(*x).sin().sum())
 
-    def dual(attend):
-        def tangent_of(query, *others):
-            with forward_ad.dual_level():
-                out = attend(forward_ad.make_dual(query.clone(), query), *others)
-                return forward_ad.unpack_dual(out).tangent
+    def dual_tangent(attend):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(attend(forward_ad.make_dual(x.clone(), x), x, x)).tangent
 
-        return tangent_of
-
-    for transform in (torch.func.vmap, tangent, gradient, dual):
+    x = torch.randn(2, 2, 20, 8)
+    torch.testing.assert_close(dual_tangent(sdpa.attention), dual_tangent(exact))
+    for transform in (torch.func.vmap, tangent, gradient):
         check(transform(sdpa.attention), transform(exact))
 
 

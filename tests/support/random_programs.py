@@ -109,7 +109,10 @@ class Program:
     def _make(self, role):
         origin, shape = self.origins[role], self.shapes[role]
         dtype = self.mask_dtype if role == "attn_mask" else self.dtype
-        stored = (1, *shape[1:]) if origin == "expanded" else shape
+        # Equal keys would leave gradients of zero, which only rounding tells apart.
+        stored = (
+            (1, *shape[1:]) if origin == "expanded" and (role != "key" or len(shape) > 2) else shape
+        )
         stored = (6, *stored) if origin == "slice" else stored
         with torch.inference_mode(origin == "inference"):
             data = (
