@@ -20,10 +20,10 @@ class BackwardWorker {
     explicit Tile(const ForwardParams& params)
         : QueryTile<Operand>(params, kDottedAndSummed),
           grad_out(params.value_dim, kDottedAndSummed),
-          grad_query(params.key_dim, kQueryTile) {}
+          grad_query(params.key_dim) {}
 
     Rows grad_out;
-    Buffer<Real> grad_query;                     // key_dim x rows, not yet scaled
+    Panels<Real> grad_query;                     // key_dim x rows, not yet scaled
     alignas(kCacheLine) Real delta[kQueryTile];  // sum(out * grad_out) - grad_lse
   };
 
@@ -43,9 +43,10 @@ class BackwardWorker {
         faint_cells_(params, map),
         key_tile_(params, map, kDottedAndSummed, kDotted),
         key_sums_(params, plan, shared),
-        weights_(kKeyTile, kQueryTile),
-        grad_scores_(larger(kKeyTile, params.value_dim), kQueryTile),
-        cap_slopes_(params.softcap != 0 ? kKeyTile : 0, kQueryTile),
+        weights_(score_buffer(smaller(kKeyTile, params.max_keys))),
+        grad_scores_(score_buffer(smaller(kKeyTile, params.max_keys))),
+        cap_slopes_(params.softcap != 0 ? kKeyTile : 0, kPanelRows<Real>),
+        out_(params.value_dim),
         tiles_(several<Tile>(plan.block_tiles, params)) {}
 
   // One round of one item. `upcoming` is the item that this worker takes next, if known.
@@ -67,7 +68,7 @@ class BackwardWorker {
       look_ahead(block, next || upcoming == kNoItem ? next : plan_.first_block(params_, upcoming),
                  completes_keys);
       if (!block.tiles.empty()) {
-        key_tile_.sweep(
+        key_tile_.template sweep<kQueryTile>(
             tiles, sequence_, key_part(block), products_,
             [this](Tile& query_tile, const Patch& patch) { absorb(query_tile, patch); });
       }
@@ -77,6 +78,12 @@ class BackwardWorker {
   }
 
  private:
+  // One panel of it is walked down at a time, unless that is all of it.
+  static Buffer<Real> score_buffer(int64_t keys) {
+    return kPanelRows<Real> < kQueryTile ? Buffer<Real>::for_column_walks(keys, kQueryTile)
+                                         : Buffer<Real>(keys, kQueryTile);
+  }
+
   Part key_part(const QueryBlock& block) const {
     return {(block.part.index + round_) % plan_.parts, plan_.parts};
   }
@@ -86,29 +93,37 @@ class BackwardWorker {
   //   P = exp(S - row_max) / row_sum,   dP = V dO,   dS = P * (dP - delta)
   //   dQ += K' dS,   dK += dS Q,   dV += P dO
   void absorb(Tile& query_tile, const Patch& patch) {
-    const PatchScores<Real> scores{weights_, patch, sequence_, map_, cap_slopes_};
-    if (params_.grad_mask)
-      products_.prefetcher.request(mask_rows(params_.grad_mask, sequence_, patch));
-    scores.request_mask(params_.mask, products_.prefetcher);
-
-    products_.dot(weights_, key_tile_.keys, query_tile.queries, patch);
-    adjust_scores(params_, scores);
-    products_.dot(grad_scores_, key_tile_.values, query_tile.grad_out, patch);
-    differentiate_softmax(query_tile, patch);
-    if (params_.grad_mask)
-      add_to_mask_gradient<Real>(params_.grad_mask, grad_scores_, sequence_, patch);
-    if (params_.softcap != 0) differentiate_softcap(patch);
-
-    products_.sum_over_keys(query_tile.grad_query, key_tile_.keys, grad_scores_, patch);
+    for_each_piece<kPanelRows<Real>>(patch.rows, [&](Range rows) {
+      const int64_t lane = rows.begin - patch.rows.begin;
+      absorb_panel(query_tile, {patch.head, rows, patch.keys}, weights_.from(0, lane),
+                   grad_scores_.from(0, lane));
+    });
     products_.sum_over_rows(key_sums_.keys(patch), grad_scores_, query_tile.queries, patch);
     products_.sum_over_rows(key_sums_.values(patch), weights_, query_tile.grad_out, patch);
   }
 
+  // All of the step that does not sum over rows.
+  void absorb_panel(Tile& query_tile, const Patch& patch, Matrix<Real> weights,
+                    Matrix<Real> grads) {
+    const PatchScores<Real> scores{weights, patch, sequence_, map_, cap_slopes_};
+    if (params_.grad_mask)
+      products_.prefetcher.request(mask_rows(params_.grad_mask, sequence_, patch));
+    scores.request_mask(params_.mask, products_.prefetcher);
+
+    products_.dot(weights, key_tile_.keys, query_tile.queries, patch);
+    adjust_scores(params_, scores);
+    products_.dot(grads, key_tile_.values, query_tile.grad_out, patch);
+    differentiate_softmax(query_tile, patch, weights, grads);
+    if (params_.grad_mask) add_to_mask_gradient<Real>(params_.grad_mask, grads, sequence_, patch);
+    if (params_.softcap != 0) differentiate_softcap(patch, grads);
+    products_.sum_over_keys(query_tile.grad_query, key_tile_.keys, grads, patch);
+  }
+
   // Scores become the weights that multiplied V, and dP becomes dS.
-  void differentiate_softmax(const Tile& query_tile, const Patch& patch) {
-    const Matrix<Real> weights = weights_, grads = grad_scores_;
+  void differentiate_softmax(const Tile& query_tile, const Patch& patch, Matrix<Real> weights,
+                             Matrix<Real> grads) const {
     const Real* delta = query_tile.delta + patch.first_lane();
-    alignas(kCacheLine) Real shift[kQueryTile], normalizer[kQueryTile];
+    alignas(kCacheLine) Real shift[kPanelRows<Real>], normalizer[kPanelRows<Real>];
     for (int64_t row = 0; row < patch.rows.size(); row += kLanes<Real>) {
       const int64_t lane = patch.first_lane() + row;
       store(shift + row, exponent_shift(load(query_tile.row_max + lane)));
@@ -134,8 +149,8 @@ class BackwardWorker {
                           [&](int64_t key, int64_t row) { step(key, row, splat(Real{1}), 1); });
   }
 
-  void differentiate_softcap(const Patch& patch) {
-    const Matrix<Real> grads = grad_scores_, slopes = cap_slopes_;
+  void differentiate_softcap(const Patch& patch, Matrix<Real> grads) const {
+    const Matrix<Real> slopes = cap_slopes_;
     for_each_vector<Real>(patch, [=](int64_t key, int64_t row) {
       store(grads[key] + row, load(grads[key] + row) * load(slopes[key] + row));
     });
@@ -153,7 +168,7 @@ class BackwardWorker {
     query_tile.least_cell =
         faint_cells_.vanish(query_tile, sequence_) ? Cell::kClear : Cell::kFaint;
     if (round_ == 0) {
-      std::fill_n(query_tile.grad_query.data, params_.key_dim * kQueryTile, Real{0});
+      query_tile.grad_query.clear(query_tile.rows.size());
     } else {
       pack_transposed<Real>(query_tile.grad_query,
                             rows_in(shared_.grad_query, query_tile, params_.key_dim));
@@ -165,9 +180,9 @@ class BackwardWorker {
       const Matrix<Real> values = rows_in(tensor, query_tile, 1).template as<Real>();
       return load_some<Real>(values[lane], values.stride, query_tile.rows.size() - lane);
     };
-    const Matrix<Real> out = grad_scores_;  // Idle between patches.
-    pack_transposed(out, rows_in(params_.out, query_tile, params_.value_dim));
+    pack_transposed<Real>(out_, rows_in(params_.out, query_tile, params_.value_dim));
     for (int64_t lane = 0; lane < query_tile.rows.size(); lane += kLanes<Real>) {
+      const Matrix<Real> out = out_.from(0, lane);
       const Vector<Real> row_sum = statistic(params_.row_sum, lane);
       Vector<Real> delta = compensated_dot(out, query_tile.grad_out, lane);
       // Where one key has all the weight, delta must equal its dP, rounding errors included.
@@ -190,7 +205,7 @@ class BackwardWorker {
       Vector<Real> part{};
       SDPA_UNROLL for (int64_t i = 0; i < kTerms; ++i) {
         const int64_t d = first + i;
-        if (d < grad_out.dim) part += load(out[d] + lane) * grad_out.column(d, lane);
+        if (d < grad_out.dim) part += load(out[d]) * grad_out.column(d, lane);
       }
       const Vector<Real> before = sum;
       part += lost;
@@ -206,7 +221,7 @@ class BackwardWorker {
     for (int64_t first = 0; first < grad_out.dim; first += kStretch) {
       Vector<Real> stretch{};
       for (int64_t d = first; d < smaller(first + kStretch, grad_out.dim); ++d) {
-        stretch += load(out[d] + lane) * grad_out.column(d, lane);
+        stretch += load(out[d]) * grad_out.column(d, lane);
       }
       sum += stretch;
     }
@@ -258,6 +273,7 @@ class BackwardWorker {
   KeyTile<Operand> key_tile_;
   KeySums<Real> key_sums_;
   Buffer<Real> weights_, grad_scores_, cap_slopes_;  // keys x rows
+  Panels<Real> out_;                                 // value_dim x rows, on their way into delta
   std::vector<Tile> tiles_;
   Sequence sequence_;
   int64_t round_ = 0;

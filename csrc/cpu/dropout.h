@@ -10,7 +10,7 @@ namespace sdpa::cpu::SDPA_ISA {
 template <class Real>
 SDPA_INLINE void draw_words(BitsOf<Vector<Real>> (&words)[4], uint64_t seed, uint64_t draw,
                             uint64_t first_row, uint64_t head, uint64_t sequence) {
-  const auto draw_for = [&](WideWords(&state)[4], WideWords rows) __attribute__((always_inline)) {
+  const auto draw_for = [&](WideWords(&state)[4], WideWords rows) SDPA_INLINED {
     state[0] = splat(draw);
     state[1] = rows;
     state[2] = splat(head);

@@ -15,9 +15,9 @@ class ForwardWorker {
 
   struct Tile : QueryTile<Operand> {
     explicit Tile(const ForwardParams& params)
-        : QueryTile<Operand>(params, kDotted), output(params.value_dim, kQueryTile) {}
+        : QueryTile<Operand>(params, kDotted), output(params.value_dim) {}
 
-    Buffer<Real> output;  // value_dim x rows, not yet divided by row_sum
+    Panels<Real> output;  // value_dim x rows, not yet divided by row_sum
     alignas(kCacheLine) Real rounded_sum[kQueryTile];  // row_sum, of the weights as they multiply V
   };
 
@@ -32,7 +32,7 @@ class ForwardWorker {
         products_(params),
         faint_cells_(params, map),
         key_tile_(params, map, kDotted, kSummed),
-        scores_(smaller(kKeyTile, params.max_keys), kQueryTile),
+        scores_(smaller(kKeyTile, params.max_keys), kPanelRows<Real>),
         tiles_(several<Tile>(block_tiles, params)) {}
 
   // `upcoming` is the block that this worker takes next, if known.
@@ -72,19 +72,20 @@ class ForwardWorker {
       std::fill_n(query_tile.row_max, kQueryTile, first.row_max);
       std::fill_n(query_tile.row_sum, kQueryTile, first.row_sum);
       if (sums_rounded_weights()) std::fill_n(query_tile.rounded_sum, kQueryTile, first.row_sum);
-      std::fill_n(query_tile.output.data, params_.value_dim * kQueryTile, Real{0});
+      query_tile.output.clear(query_tile.rows.size());
       query_tile.least_cell = least_cell;
     }
-    key_tile_.sweep(tiles, sequence_, Part{}, products_,
-                    [this](Tile& query_tile, const Patch& patch) { absorb(query_tile, patch); });
+    key_tile_.template sweep<kPanelRows<Real>>(
+        tiles, sequence_, Part{}, products_,
+        [this](Tile& query_tile, const Patch& patch) { absorb(query_tile, patch); });
   }
 
-  // One step of the algorithm, with every matrix transposed:
+  // One step of the algorithm for one panel, with every matrix transposed:
   //   S = K Q,   P = exp(S - row_max),   O = O * rescale + V' P
   void absorb(Tile& query_tile, const Patch& patch) {
     Real* row_max = query_tile.row_max + patch.first_lane();
     Real* row_sum = query_tile.row_sum + patch.first_lane();
-    alignas(kCacheLine) Real rescale[kQueryTile];
+    alignas(kCacheLine) Real rescale[kPanelRows<Real>];
     const PatchScores<Real> scores{scores_, patch, sequence_, map_};
 
     scores.request_mask(params_.mask, products_.prefetcher);
@@ -144,7 +145,7 @@ class ForwardWorker {
   Products<Operand> products_;
   FaintCells<Real> faint_cells_;
   KeyTile<Operand> key_tile_;
-  Buffer<Real> scores_;  // keys x rows
+  Buffer<Real> scores_;  // keys x a panel's rows
   std::vector<Tile> tiles_;
   Sequence sequence_;
 };

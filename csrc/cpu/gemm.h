@@ -45,7 +45,7 @@ SDPA_INLINE void write_sums(const Product<Real, Word>& product,
                             int64_t first_column, int64_t rows = kRows) {
   const Update<Real>& update = product.update;
   const Matrix<Real> result = product.result.from(first_row, first_column);
-  const auto write = [&](auto combine) __attribute__((always_inline)) {
+  const auto write = [&](auto combine) SDPA_INLINED {
     Real* line = result.data;
     SDPA_UNROLL for (int row = 0; row < rows; ++row, line += result.stride) {
       SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -79,6 +79,7 @@ __attribute__((noinline)) void multiply_register_tile(const Product<Real, Word>&
   const Word* right = product.right.data + first_column;
 
   Vector<Real> sums[kRows][kVectors] = {};
+#pragma GCC unroll 2
   for (int64_t step = 0; step < product.depth; ++step) {
     Vector<Word> columns[kVectors];
     SDPA_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes<Word>);
@@ -97,11 +98,10 @@ __attribute__((noinline)) void multiply_register_tile(const Product<Real, Word>&
 template <Left kLeft, int kRows, int kVectors, class Product>
 void multiply_panel(const Product& product, int64_t first_row, int64_t first_column,
                     Prefetcher& prefetcher) {
-  // About what one core can draw from memory beside a full tile. Narrow ones mean few rows, where
-  // memory is the limit anyway.
-  constexpr int64_t kStepsPerLine = 2;
   for (; first_row + kRows <= product.rows; first_row += kRows) {
-    prefetcher.advance(product.depth / kStepsPerLine);
+    // Eight rows go as four and four, since a tile of two waits for its own sums.
+    if (kRows == 6 && product.rows - first_row == 8) break;
+    prefetcher.keep_pace(product.depth);
     multiply_register_tile<kLeft, kRows, kVectors>(product, first_row, first_column);
   }
   if constexpr (kRows > 1) {

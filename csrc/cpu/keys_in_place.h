@@ -88,7 +88,7 @@ SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
   constexpr int kWidth = kLanes<Real>, kKeys = kWidth / kRows, kKeysAtOnce = smaller(kKeys, 4);
   Vector<Real> sums[kWidth] = {};
   SDPA_UNROLL for (int batch = 0; batch < kKeys; batch += kKeysAtOnce) {
-    const auto add_products = [&](Range columns, auto load_key) __attribute__((always_inline)) {
+    const auto add_products = [&](Range columns, auto load_key) SDPA_INLINED {
       for (int64_t column = columns.begin; column < columns.end; column += kWidth) {
         Vector<Real> query[kRows];
         SDPA_UNROLL for (int row = 0; row < kRows; ++row) query[row] = load(queries[row] + column);

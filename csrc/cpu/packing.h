@@ -2,8 +2,7 @@
 #pragma once
 
 #include "common/sequence.h"
-#include "cpu/buffer.h"
-#include "cpu/simd/vector.h"
+#include "cpu/panels.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 
@@ -86,72 +85,99 @@ SDPA_INLINE void load_transposed(Vector<Real> (&square)[kLanes<Real>], Matrix<El
   transpose(square);
 }
 
+// Calls visit(column, its stride, the columns left) for each vector of a row. Whole vectors of
+// adjacent elements get constants for the last two, which folds every test out of their loop.
+template <class Real, class Visit>
+SDPA_INLINE void for_each_vector_of_row(int64_t columns, int64_t stride, Visit visit) {
+  int64_t column = 0;
+  if (stride == 1) {
+    for (; column + kLanes<Real> <= columns; column += kLanes<Real>) visit(column, 1, kLanes<Real>);
+  }
+  for (; column < columns; column += kLanes<Real>) visit(column, stride, columns - column);
+}
+
+// The same for visit(row, the rows left, column, its stride, the columns left) and each square.
+template <class Real, class Visit>
+SDPA_INLINE void for_each_square_of(int64_t rows, int64_t columns, int64_t stride, Visit visit) {
+  constexpr int kSide = kLanes<Real>;
+  for (int64_t row = 0; row < rows; row += kSide) {
+    int64_t column = 0;
+    if (stride == 1 && row + kSide <= rows) {
+      for (; column + kSide <= columns; column += kSide) visit(row, kSide, column, 1, kSide);
+    }
+    for (; column < columns; column += kSide) {
+      visit(row, rows - row, column, stride, columns - column);
+    }
+  }
+}
+
 // to[row][column] = factor * from[row][column], padded with zeros to whole vectors.
 template <class Real>
 void pack_row_major(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
-  with_element<Real>(from.tensor.dtype, [&](auto element) {
+  with_element<Real>(from.tensor.dtype, [&from, to, factor](auto element) SDPA_INLINED {
     const auto source = from.as<decltype(element)>();
     const int64_t rows = from.rows.size(), columns = from.columns;
-    const int64_t stride = from.tensor.column_stride;
+    const int64_t column_stride = from.tensor.column_stride;
     for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t column = 0; column < columns; column += kLanes<Real>) {
-        store(to[row] + column,
-              factor * load_some<Real>(source[row] + column * stride, stride, columns - column));
-      }
+      for_each_vector_of_row<Real>(
+          columns, column_stride, [&](int64_t column, int64_t stride, int64_t count) SDPA_INLINED {
+            store(to[row] + column,
+                  factor * load_some<Real>(source[row] + column * stride, stride, count));
+          });
     }
   });
 }
 
-// to[column][row] = factor * from[row][column], padded with zeros to whole vectors.
-template <class Real>
-void pack_transposed(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
-  with_element<Real>(from.tensor.dtype, [&](auto element) {
+// to[column][row] = factor * from[row][column], padded with zeros to whole vectors. The target is a
+// Matrix or Panels.
+template <class Real, class Target>
+void pack_transposed(const Target& to, const TensorRows& from, Real factor = 1) {
+  with_element<Real>(from.tensor.dtype, [&](auto element) SDPA_INLINED {
     const auto source = from.as<decltype(element)>();
-    const int64_t rows = from.rows.size(), columns = from.columns;
-    const int64_t stride = from.tensor.column_stride;
-    for (int64_t row = 0; row < rows; row += kLanes<Real>) {
-      for (int64_t column = 0; column < columns; column += kLanes<Real>) {
-        Vector<Real> square[kLanes<Real>];
-        load_transposed<Real>(square, source.from(row, column * stride), stride, rows - row,
-                              columns - column);
-        SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
-          if (column + i < columns) store(to[column + i] + row, factor * square[i]);
-        }
-      }
-    }
+    for_each_square_of<Real>(from.rows.size(), from.columns, from.tensor.column_stride,
+                             [&](int64_t row, int64_t rows, int64_t column, int64_t stride,
+                                 int64_t columns) SDPA_INLINED {
+                               Vector<Real> square[kLanes<Real>];
+                               load_transposed<Real>(square, source.from(row, column * stride),
+                                                     stride, rows, columns);
+                               const Matrix<Real> corner = to.from(column, row);
+                               SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
+                                 if (i < columns) store(corner[i], factor * square[i]);
+                               }
+                             });
   });
 }
 
 // to[row][column] = factor * from[row][column]. Results always have contiguous rows.
 template <class Real>
 void unpack(const TensorRows& to, Matrix<Real> from, Real factor = 1) {
-  with_element<Real>(to.tensor.dtype, [&](auto element) {
+  with_element<Real>(to.tensor.dtype, [&to, from, factor](auto element) SDPA_INLINED {
     const auto target = to.as<decltype(element)>();
     const int64_t rows = to.rows.size(), columns = to.columns;
     for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t column = 0; column < columns; column += kLanes<Real>) {
-        store_some(target[row] + column, factor * load(from[row] + column), columns - column);
-      }
+      for_each_vector_of_row<Real>(
+          columns, 1, [&](int64_t column, int64_t, int64_t count) SDPA_INLINED {
+            store_some(target[row] + column, factor * load(from[row] + column), count);
+          });
     }
   });
 }
 
 // to[row][column] = factors[row] * from[column][row]
 template <class Real>
-void unpack_transposed(const TensorRows& to, Matrix<Real> from, const Real* factors) {
-  with_element<Real>(to.tensor.dtype, [&](auto element) {
+void unpack_transposed(const TensorRows& to, const Panels<Real>& from, const Real* factors) {
+  with_element<Real>(to.tensor.dtype, [&](auto element) SDPA_INLINED {
     const auto target = to.as<decltype(element)>();
-    const int64_t rows = to.rows.size(), columns = to.columns;
-    for (int64_t row = 0; row < rows; row += kLanes<Real>) {
-      for (int64_t column = 0; column < columns; column += kLanes<Real>) {
-        Vector<Real> square[kLanes<Real>];
-        load_transposed<Real>(square, from.from(column, row), 1, columns - column, kLanes<Real>);
-        SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
-          if (row + i >= rows) break;
-          store_some(target[row + i] + column, factors[row + i] * square[i], columns - column);
-        }
-      }
-    }
+    for_each_square_of<Real>(
+        to.rows.size(), to.columns, 1,
+        [&](int64_t row, int64_t rows, int64_t column, int64_t, int64_t columns) SDPA_INLINED {
+          Vector<Real> square[kLanes<Real>];
+          load_transposed<Real>(square, from.from(column, row), 1, columns, kLanes<Real>);
+          SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
+            if (i < rows)
+              store_some(target[row + i] + column, factors[row + i] * square[i], columns);
+          }
+        });
   });
 }
 

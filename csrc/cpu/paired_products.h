@@ -15,6 +15,7 @@ namespace sdpa::cpu::SDPA_ISA {
 
 template <>
 class Products<BFloat16> {
+  static_assert(kPanelRows<float> == kQueryTile, "a tile's operands are packed as one panel");
   static constexpr int kWidth = kLanes<float>;
   static constexpr int64_t kSpareRows = PairMultiplier::kSpareRows;
 
@@ -70,14 +71,14 @@ class Products<BFloat16> {
   void pack(Rows& to, const TensorRows& from, float scale = 1) {
     const int64_t rows = from.rows.size();
     to.scale = scale;
-    pack_transposed(widened(kQueryTile), from);
+    pack_transposed<float>(widened(kQueryTile), from);
     pair_rows(to.transposed, widened(kQueryTile), {0, to.dim}, rows);
     if (!to.row_major.data) return;
     pack_row_major(widened(to.dim), from);
     pair_rows(to.row_major, widened(to.dim), {0, rows}, to.dim);
   }
 
-  void pack(Keys& to, const KeyRows& from) {
+  void pack(Keys& to, const KeyRows& from, int64_t /* rows */) {
     const int64_t keys = from.keys.size();
     to.first_key = from.keys.begin;
     if (to.row_major.data) {
@@ -90,7 +91,7 @@ class Products<BFloat16> {
     if (to.transposed.data) {
       const Matrix<float> transposed = widened(kKeyTile + kWidth);
       from.for_each_run([&](const TensorRows& run, int64_t place) {
-        pack_transposed(transposed.from(0, place), run);
+        pack_transposed<float>(transposed.from(0, place), run);
       });
       pair_columns(to.transposed, transposed, to.dim, keys, Keys::padded_pairs(keys));
     }
@@ -104,7 +105,7 @@ class Products<BFloat16> {
         prefetcher);
   }
 
-  void sum_over_keys(Matrix<float> sums, const Keys& keys, Matrix<float> weights,
+  void sum_over_keys(const Panels<float>& sums, const Keys& keys, Matrix<float> weights,
                      const Patch& patch, const float* rescale = nullptr) {
     const int64_t first = patch.keys.begin - keys.first_key;
     const Range depth = Range{0, patch.keys.size()}.shifted(first % 2);

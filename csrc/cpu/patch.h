@@ -9,13 +9,21 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
-// All or half of a query tile's rows, by some keys of one key tile.
+// Some of a query tile's rows, by some keys of one key tile.
 struct Patch {
   int64_t head;
   Range rows, keys;
 
   int64_t first_lane() const { return rows.begin % kQueryTile; }
 };
+
+// Calls visit(piece) for each kSize of the range.
+template <int64_t kSize, class Visit>
+SDPA_INLINE void for_each_piece(Range range, Visit visit) {
+  for (int64_t first = range.begin; first < range.end; first += kSize) {
+    visit(Range{first, smaller(first + kSize, range.end)});
+  }
+}
 
 // Calls visit(key, lane), counted from the patch's corner, for each vector of a patch.
 template <class Real, class Visit>

@@ -26,6 +26,13 @@ class Prefetcher {
 
   void forget() { count_ = 0; }
 
+  // A fetch stalls the products once the core has too many under way. The more panels share each
+  // key, the more time there is to fetch it.
+  void pace_for(int64_t panels) { steps_per_line_log2_ = panels >= 8 ? 3 : panels >= 4 ? 2 : 1; }
+
+  // Fetches what goes with this many steps of a register tile.
+  SDPA_INLINE void keep_pace(int64_t steps) { advance(steps >> steps_per_line_log2_); }
+
   // Fetches about this many cache lines.
   SDPA_INLINE void advance(int64_t lines) {
     if (count_ == 0) return;
@@ -49,7 +56,7 @@ class Prefetcher {
   };
 
   Request requests_[kCapacity];
-  int count_ = 0;
+  int count_ = 0, steps_per_line_log2_ = 1;
 };
 
 }  // namespace sdpa::cpu::SDPA_ISA

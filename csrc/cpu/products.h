@@ -4,6 +4,8 @@
 //   sum_over_keys  dim x rows  +=  keys' x weights                        O, dQ
 //   sum_over_rows  keys x dim  +=  weights x rows                         dV, dK
 //
+// The first two take a patch within one panel.
+//
 // Here operands are widened to float or double. paired_products.h keeps them in bfloat16.
 #pragma once
 
@@ -14,6 +16,8 @@ namespace sdpa::cpu::SDPA_ISA {
 
 template <class Real>
 class Products {
+  static constexpr int64_t kMaxRowsToSumInPlace = 3 * kQueryTile;
+
  public:
   static constexpr bool kRoundsWeights = false;
 
@@ -23,26 +27,33 @@ class Products {
   // A query tile's rows of Q or dO.
   struct Rows {
     Rows(int64_t dim, Uses uses)
-        : dim(dim), transposed(dim, kQueryTile), row_major(uses.sum ? kQueryTile : 0, dim) {}
+        : dim(dim),
+          transposed(dim),
+          row_major(Buffer<Real>::for_column_walks(uses.sum ? kQueryTile : 0, dim)) {}
 
     // One element of each of a vector of rows, times the scale that they were packed with.
-    Vector<Real> column(int64_t d, int64_t lane) const { return load(transposed[d] + lane); }
+    Vector<Real> column(int64_t d, int64_t lane) const {
+      return load(transposed.from(d, lane).data);
+    }
 
     int64_t dim;
-    Buffer<Real> transposed, row_major;
+    Panels<Real> transposed;
+    Buffer<Real> row_major;
   };
 
   // A key tile's rows of K or V.
   struct Keys {
-    Keys(int64_t capacity, int64_t dim, Uses)
-        : dim(dim), row_major(Buffer<Real>::for_column_walks(capacity, dim)) {}
+    Keys(int64_t capacity, int64_t dim, Uses uses)
+        : dim(dim), is_summed(uses.sum), storage(Buffer<Real>::for_column_walks(capacity, dim)) {}
 
     Matrix<Real> of(const Patch& patch) const {
       return row_major.from(patch.keys.begin - first_key);
     }
 
     int64_t dim, first_key = 0;
-    Buffer<Real> row_major;
+    bool is_summed;
+    Buffer<Real> storage;
+    Matrix<Real> row_major;
   };
 
   explicit Products(const ForwardParams&) {}
@@ -53,10 +64,21 @@ class Products {
     if (to.row_major.data) pack_row_major<Real>(to.row_major, from);
   }
 
-  void pack(Keys& to, const KeyRows& from) {
+  // Keys that lie in one piece already are read in place. A sum walks down their columns, which
+  // crowd into few sets of the cache, so for that the copy pays once `rows` are many.
+  void pack(Keys& to, const KeyRows& from, int64_t rows) {
+    const TensorView& tensor = from.tensor;
+    const bool suits_in_place = element_bytes(tensor.dtype) == sizeof(Real) &&
+                                tensor.column_stride == 1 && tensor.row_stride == to.dim &&
+                                (!to.is_summed || rows <= kMaxRowsToSumInPlace);
     to.first_key = from.keys.begin;
+    to.row_major = to.storage;
     from.for_each_run([&](const TensorRows& run, int64_t place) {
-      pack_row_major<Real>(to.row_major.from(place), run);
+      if (suits_in_place && run.rows.size() == from.keys.size()) {
+        to.row_major = run.as<Real>();
+      } else {
+        pack_row_major<Real>(to.storage.from(place), run);
+      }
     });
   }
 
@@ -71,8 +93,8 @@ class Products {
   }
 
   // Each row's earlier sum is first multiplied by its `rescale`, if given.
-  void sum_over_keys(Matrix<Real> sums, const Keys& keys, Matrix<Real> weights, const Patch& patch,
-                     const Real* rescale = nullptr) {
+  void sum_over_keys(const Panels<Real>& sums, const Keys& keys, Matrix<Real> weights,
+                     const Patch& patch, const Real* rescale = nullptr) {
     multiply<Left::kTransposed, Real, Real>(
         {sums.from(0, patch.first_lane()), keys.of(patch), weights, keys.dim, patch.rows.size(),
          patch.keys.size(), Update<Real>::add(rescale)},

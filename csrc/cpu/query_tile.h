@@ -63,13 +63,19 @@ class KeyTile {
         params_(params),
         map_(map) {}
 
-  // Calls visit(query tile, patch) for all that the tiles see of the key tiles in `part`.
-  template <class Tile, class Visit>
+  // Calls visit(query tile, patch) for all that the tiles see of the key tiles in `part`, in
+  // patches of at most kPatchRows rows.
+  template <int64_t kPatchRows, class Tile, class Visit>
   void sweep(TileSpan<Tile> tiles, const Sequence& sequence, Part part, Products<Operand>& products,
              Visit visit) {
     const int64_t head = tiles.first->head;
     Range reach;
-    for (const Tile& tile : tiles) reach = reach.hull(sequence.keys_seen_by_any(tile.rows));
+    int64_t block_rows = 0;
+    for (const Tile& tile : tiles) {
+      reach = reach.hull(sequence.keys_seen_by_any(tile.rows));
+      block_rows += tile.rows.size();
+    }
+    products.prefetcher.pace_for(smaller(block_rows, 2 * kQueryTile) / kPanelRows<Real>);
 
     // The keys that count, in the first key tile from `key` on that has any.
     const auto next_keys = [&](int64_t key) {
@@ -84,12 +90,15 @@ class KeyTile {
     };
 
     for (Range key_tile = next_keys(reach.begin / kKeyTile * kKeyTile); !key_tile.empty();) {
-      products.pack(keys, key_rows(params_, sequence, head, key_tile));
-      products.pack(values, value_rows(params_, sequence, head, key_tile));
+      products.pack(keys, key_rows(params_, sequence, head, key_tile), block_rows);
+      products.pack(values, value_rows(params_, sequence, head, key_tile), block_rows);
       const Range upcoming = next_keys(key_tile.end);
       request(products.prefetcher, sequence, head, upcoming);
       for (Tile& tile : tiles) {
-        for (const Patch& patch : Patches(tile, key_tile, sequence, map_)) visit(tile, patch);
+        for_each_piece<kPatchRows>(tile.rows, [&](Range rows) {
+          const TilePlace piece{tile.head, rows, tile.least_cell};
+          for (const Patch& patch : Patches(piece, key_tile, sequence, map_)) visit(tile, patch);
+        });
       }
       key_tile = upcoming;
     }

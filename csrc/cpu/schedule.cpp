@@ -17,8 +17,9 @@ constexpr double kRowOverhead = 48;
 constexpr double kWorkPerThread = 400e3;
 // With this many items each, the threads finish close together.
 constexpr int64_t kItemsPerThread = 4;
-// Beyond this, packing keys is a negligible share of a block's work.
-constexpr int64_t kMaxBlockTiles = 8;
+// With fewer tiles to a block, packing keys costs more than leaving the L2 cache. With more, it is
+// a negligible share of the work.
+constexpr int64_t kLeastBlockTiles = 4, kMaxBlockTiles = 8;
 
 int64_t l2_cache_bytes() {
   constexpr int64_t kUsual = 512 << 10;
@@ -30,7 +31,8 @@ int64_t l2_cache_bytes() {
 }
 
 int64_t tiles_that_fit(int64_t tile_bytes) {
-  return std::clamp<int64_t>(l2_cache_bytes() / 2 / larger(tile_bytes, 1), 2, kMaxBlockTiles);
+  return std::clamp<int64_t>(l2_cache_bytes() / larger(tile_bytes, 1), kLeastBlockTiles,
+                             kMaxBlockTiles);
 }
 
 int64_t group_heads(const ForwardParams& params) {

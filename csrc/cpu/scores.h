@@ -72,8 +72,7 @@ inline bool has_score_steps(const ForwardParams& params) {
 
 template <class Scores>
 SDPA_INLINE void adjust_scores(const ForwardParams& params, const Scores& scores) {
-  for_each_score_step(
-      params, [&](auto step) __attribute__((always_inline)) { step.apply(params, scores); });
+  for_each_score_step(params, [&](auto step) SDPA_INLINED { step.apply(params, scores); });
   scores.hide_outside_window();
 }
 

@@ -40,13 +40,17 @@ template <int kVectors, class Real>
 SDPA_INLINE void update_softmax_lanes(Matrix<Real> scores, int64_t keys, Real* row_max,
                                       Real* row_sum, Real* rescale) {
   constexpr int kWidth = kLanes<Real>;
-  Vector<Real> new_max[kVectors], shift[kVectors], sum[kVectors] = {};
-  SDPA_UNROLL for (int v = 0; v < kVectors; ++v) new_max[v] = load(row_max + v * kWidth);
-  for (int64_t key = 0; key < keys; ++key) {
+  Vector<Real> new_max[kVectors], other_max[kVectors], shift[kVectors], sum[kVectors] = {};
+  SDPA_UNROLL for (int v = 0; v < kVectors; ++v) other_max[v] = new_max[v] =
+      load(row_max + v * kWidth);
+  // From both ends at once, which halves the chain of latencies.
+  for (int64_t key = 0, last = keys - 1; key <= last; ++key, --last) {
     SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
       new_max[v] = max(load(scores[key] + v * kWidth), new_max[v]);
+      other_max[v] = max(load(scores[last] + v * kWidth), other_max[v]);
     }
   }
+  SDPA_UNROLL for (int v = 0; v < kVectors; ++v) new_max[v] = max(other_max[v], new_max[v]);
   SDPA_UNROLL for (int v = 0; v < kVectors; ++v) shift[v] = exponent_shift(new_max[v]);
   for (int64_t first = 0; first < keys; first += kRowSumPart) {
     Vector<Real> part[kVectors] = {};

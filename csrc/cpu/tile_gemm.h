@@ -60,7 +60,7 @@ class TileMultiplier {
   template <int kRows, int kColumns>
   static void multiply_block(const Product<float, Pair>& product, int64_t first_row,
                              int64_t first_column) {
-    const auto each_sum = [](auto visit) __attribute__((always_inline)) {
+    const auto each_sum = [](auto visit) SDPA_INLINED {
       repeat<kRows>([&](auto i) { repeat<kColumns>([&](auto j) { visit(i, j); }); });
     };
     const Matrix<Pair> left = product.left.from(first_row),

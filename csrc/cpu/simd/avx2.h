@@ -15,7 +15,21 @@ constexpr int register_tile_rows(int vectors) { return vectors == 2 ? 6 : 8; }
 
 using Floats = Pack<float, kVectorBytes>;
 using WideWords = Pack<uint64_t, kVectorBytes>;
-using PartialBytes = CopiedBytes<kVectorBytes>;
+
+// Masks select whole words. They serve loads alone, since AMD CPUs are slow at masked stores.
+struct PartialBytes : CopiedBytes<kVectorBytes> {
+  using Bytes = Pack<uint8_t, kVectorBytes>;
+  static SDPA_INLINE Bytes load(const void* from, int64_t count) {
+    if (count % 4) return CopiedBytes::load(from, count);
+    const Pack<int32_t, kVectorBytes> offsets{0, 4, 8, 12, 16, 20, 24, 28};
+    return (Bytes)_mm256_maskload_epi32(static_cast<const int*>(from),
+                                        (__m256i)(offsets < static_cast<int32_t>(count)));
+  }
+};
+
+// As in vector.h. Left to itself, GCC compares and blends where one operand is a constant.
+SDPA_INLINE Floats max(Floats candidate, Floats so_far) { return _mm256_max_ps(candidate, so_far); }
+SDPA_INLINE Floats min(Floats candidate, Floats so_far) { return _mm256_min_ps(candidate, so_far); }
 
 SDPA_INLINE Floats load_floats(const Half* from) {
   return _mm256_cvtph_ps(read_unaligned<__m128i>(from));

@@ -62,7 +62,7 @@ struct WideProduct {
   }
 };
 
-// x = whole + fraction, with the fraction in [-0.5, 0.5]. These instructions take -inf in stride.
+// e^x = 2^(whole + fraction), with the fraction in [-0.5, 0.5]. These instructions accept -inf.
 template <class Reals>
 class SplitExponent {
   static constexpr bool kSingle = std::is_same_v<Reals, Floats>;
@@ -71,9 +71,11 @@ class SplitExponent {
  public:
   SDPA_INLINE explicit SplitExponent(Reals x) {
     if constexpr (kSingle) {
+      x *= float(1 / kLn2);
       whole_ = _mm512_roundscale_ps(x, kNearest);
       fraction = _mm512_reduce_ps(x, kNearest);
     } else {
+      x *= 1 / kLn2;
       whole_ = _mm512_roundscale_pd(x, kNearest);
       fraction = _mm512_reduce_pd(x, kNearest);
     }

@@ -7,10 +7,8 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
-constexpr double kLn2 = 0.693147180559945309417;
-
 #ifndef SDPA_ISA_SCALES_BY_POWERS_OF_TWO
-// x = whole + fraction, with the fraction in [-0.5, 0.5], for x up to the largest exponent.
+// e^x = 2^(whole + fraction), with the fraction in [-0.5, 0.5], for x up to the largest exponent.
 template <class Reals>
 class SplitExponent {
   using Real = LaneOf<Reals>;
@@ -21,9 +19,10 @@ class SplitExponent {
 
  public:
   SDPA_INLINE explicit SplitExponent(Reals x) {
-    x = max(splat(-kBias), x);  // A biased exponent of 0 scales to exactly zero. NaN stays.
-    const Reals rounded = x + kRounder;
-    fraction = x - (rounded - kRounder);
+    // A biased exponent of 0 scales to exactly zero. NaN stays.
+    x = max(splat(Real(-kBias * kLn2)), x);
+    const Reals rounded = x * Real(1 / kLn2) + kRounder;
+    fraction = x * Real(1 / kLn2) - (rounded - kRounder);
     power_ = (Reals)((BitsOf<Reals>)rounded << kMantissaBits);
   }
 
@@ -63,14 +62,14 @@ SDPA_INLINE Reals exp2_slope(Reals fraction) {
 // For x <= 0 or NaN. Exactly 1 at 0, and exactly 0 at -inf.
 template <class Reals>
 SDPA_INLINE Reals exp(Reals x) {
-  const SplitExponent<Reals> split(x * LaneOf<Reals>(1 / kLn2));
+  const SplitExponent<Reals> split(x);
   return split.scale(exp2_slope(split.fraction) * split.fraction + 1);
 }
 
 // Built on e^x - 1, which keeps the relative error small near zero.
 template <class Reals>
 SDPA_INLINE Reals tanh(Reals x) {
-  const SplitExponent<Reals> split(abs(x) * LaneOf<Reals>(-2 / kLn2));
+  const SplitExponent<Reals> split(-2 * abs(x));
   const Reals power = split.scale(Reals{} + 1);
   const Reals expm1 = power * (exp2_slope(split.fraction) * split.fraction) + (power - 1);
   const Reals size = abs(expm1 / (expm1 + 2));

@@ -16,10 +16,13 @@
 
 #include "cpu/elements.h"
 
-#define SDPA_INLINE inline __attribute__((always_inline))
+#define SDPA_INLINED __attribute__((always_inline))  // For a lambda.
+#define SDPA_INLINE inline SDPA_INLINED
 #define SDPA_UNROLL _Pragma("GCC unroll 32")
 
 namespace sdpa::cpu {
+
+constexpr double kLn2 = 0.693147180559945309417;
 
 template <class Lane, int kBytes>
 struct PackType {
@@ -41,16 +44,28 @@ SDPA_INLINE void write_unaligned(void* to, Value value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// Copies fewer than 2 * kPiece bytes as two pieces that may overlap. It spares a call to memcpy.
+template <int kPiece>
+SDPA_INLINE void copy_few_bytes(char* to, const char* from, int64_t count) {
+  if (count >= kPiece) {
+    std::memcpy(to, from, kPiece);
+    std::memcpy(to + count - kPiece, from + count - kPiece, kPiece);
+  } else if constexpr (kPiece > 1) {
+    copy_few_bytes<kPiece / 2>(to, from, count);
+  }
+}
+
 // Partial loads and stores for ISAs that cannot mask bytes.
 template <int kBytes>
 struct CopiedBytes {
   static SDPA_INLINE Pack<uint8_t, kBytes> load(const void* from, int64_t count) {
     Pack<uint8_t, kBytes> bytes{};
-    std::memcpy(&bytes, from, count);
+    copy_few_bytes<kBytes / 2>(reinterpret_cast<char*>(&bytes), static_cast<const char*>(from),
+                               count);
     return bytes;
   }
   static SDPA_INLINE void store(void* to, Pack<uint8_t, kBytes> bytes, int64_t count) {
-    std::memcpy(to, &bytes, count);
+    copy_few_bytes<kBytes / 2>(static_cast<char*>(to), reinterpret_cast<char*>(&bytes), count);
   }
 };
 

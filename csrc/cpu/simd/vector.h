@@ -121,24 +121,44 @@ SDPA_INLINE void store_some(Element* to, Vector<Accumulator<Element>> values, in
   PartialBytes::store(to, read_unaligned<Vector<uint8_t>>(elements), count * sizeof(Element));
 }
 
-// Cuts both vectors into blocks of kBlock lanes, and interleaves their even (or odd) blocks.
-template <int kBlock, bool kOdd, class Reals, size_t... kLane>
-SDPA_INLINE Reals interleave(Reals a, Reals b, std::index_sequence<kLane...>) {
-  constexpr size_t kFromB = sizeof...(kLane) - kBlock;
+// Lane i of the result is lane Order::source(i) of a followed by b.
+template <class Order, class Reals, size_t... kLane>
+SDPA_INLINE Reals shuffle(Reals a, Reals b, std::index_sequence<kLane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kLane + (kLane & kBlock ? kFromB : 0) + kOdd * kBlock)...);
+  return __builtin_shufflevector(a, b, Order::source(kLane)...);
 #else
-  return __builtin_shuffle(
-      a, b, BitsOf<Reals>{(kLane + (kLane & kBlock ? kFromB : 0) + kOdd * kBlock)...});
+  return __builtin_shuffle(a, b, BitsOf<Reals>{Order::source(kLane)...});
 #endif
 }
 
-template <int kBlock, bool kOdd, class Reals>
-SDPA_INLINE Reals interleave(Reals a, Reals b) {
-  return interleave<kBlock, kOdd>(a, b, std::make_index_sequence<kLanes<LaneOf<Reals>>>{});
+template <class Order, class Reals>
+SDPA_INLINE Reals shuffle(Reals a, Reals b) {
+  return shuffle<Order>(a, b, std::make_index_sequence<kLanes<LaneOf<Reals>>>{});
 }
 
-// Transposes a square of lanes, by swapping off-diagonal blocks of halving size.
+// The even (or odd) blocks of kBlock lanes, from a and b in turn. Below 16 bytes, it is the lanes
+// of the low (or high) half of every 16 bytes instead: that serves a transposition as well, and is
+// one instruction everywhere.
+template <class Real, unsigned kBlock, bool kOdd>
+struct Interleaved {
+  static constexpr unsigned source(unsigned lane) {
+    constexpr unsigned kWidth = kLanes<Real>, kGroup = 16 / sizeof(Real);
+    if (kBlock >= kGroup) return lane + (lane & kBlock ? kWidth - kBlock : 0) + kOdd * kBlock;
+    return lane % 2 * kWidth + lane / kGroup * kGroup + (lane % kGroup + kOdd * kGroup) / 2;
+  }
+};
+
+template <int kBlock, bool kOdd, class Reals>
+SDPA_INLINE Reals interleave(Reals a, Reals b) {
+  return shuffle<Interleaved<LaneOf<Reals>, kBlock, kOdd>>(a, b);
+}
+
+template <unsigned kBlock>
+struct SwappedBlocks {
+  static constexpr unsigned source(unsigned lane) { return lane ^ kBlock; }
+};
+
+// Transposes a square of lanes, by interleaving rows at halving distances.
 template <class Reals, int kSize, int kBlock = kSize / 2>
 SDPA_INLINE void transpose(Reals (&square)[kSize]) {
   static_assert(kSize == kLanes<LaneOf<Reals>>);
@@ -166,7 +186,7 @@ SDPA_INLINE Reals sum_each(Reals (&square)[kSize]) {
 
 template <class Reals, class Combine, int kBlock = kLanes<LaneOf<Reals>> / 2>
 SDPA_INLINE LaneOf<Reals> reduce(Reals x, Combine combine) {
-  x = combine(interleave<kBlock, true>(x, x), x);
+  x = combine(shuffle<SwappedBlocks<kBlock>>(x, x), x);
   if constexpr (kBlock > 1) return reduce<Reals, Combine, kBlock / 2>(x, combine);
   return x[0];
 }
