@@ -79,8 +79,7 @@ __attribute__((noinline)) void multiply_register_tile(const Product<Real, Word>&
   const Word* right = product.right.data + first_column;
 
   Vector<Real> sums[kRows][kVectors] = {};
-#pragma GCC unroll 2
-  for (int64_t step = 0; step < product.depth; ++step) {
+  SDPA_UNROLL_BY(2) for (int64_t step = 0; step < product.depth; ++step) {
     Vector<Word> columns[kVectors];
     SDPA_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes<Word>);
     SDPA_UNROLL for (int row = 0; row < kRows; ++row) {

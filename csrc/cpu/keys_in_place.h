@@ -2,7 +2,7 @@
 // times, so they are read where they lie, in their own dtype, with vectors along the head dim.
 //
 // Memory is the limit, and stays busy only if asked at an even pace. So the products alternate in
-// short steps, and each prefetches for the next step as it goes.
+// short steps, and each of their register tiles prefetches its share of the next step.
 #pragma once
 
 #include "cpu/packing.h"
@@ -15,52 +15,66 @@ template <class Element>
 struct RowsInPlace {
   using Real = Accumulator<Element>;
 
-  SDPA_INLINE Vector<Real> load_whole(int64_t key, int64_t column) const {
-    __builtin_prefetch(rows[key + kDecodeStep] + column);
-    return load(rows[key] + column);
-  }
+  // Asks for the next step's rows in order, a share at each call.
+  class Lookahead {
+   public:
+    Lookahead(const RowsInPlace& step, int64_t calls)
+        : next_(step.rows + step.count),
+          row_bytes_(step.dim * sizeof(Element)),
+          rows_(step.prefetches ? step.count : 0),
+          calls_(calls) {}
 
+    SDPA_INLINE void advance() {
+      for (owed_ += rows_; owed_ >= calls_; owed_ -= calls_, ++next_) {
+        const char* row = reinterpret_cast<const char*>(*next_);
+        for (int64_t at = 0; at < row_bytes_; at += kCacheLine) __builtin_prefetch(row + at);
+      }
+    }
+
+   private:
+    const Element* const* next_;
+    int64_t row_bytes_, rows_, calls_, owed_ = 0;
+  };
+
+  // The last vector of a row, where that is not whole.
   SDPA_INLINE Vector<Real> load_ragged(int64_t key, int64_t column) const {
-    return load_some<Real>(rows[key] + column * stride, stride, dim - column);
+    return load_first<Real>(rows[key] + column, dim - column);
   }
 
   const Element* const* rows;
-  int64_t count, dim, stride;
-  int64_t whole_columns;  // Those that come in whole vectors of adjacent elements.
+  int64_t count, dim;
+  bool prefetches;
 };
 
 template <class Element>
 class TileInPlace {
-  static_assert(kDecodeStep % kLanes<Accumulator<Element>> == 0);
-
  public:
   // Rows past the tile's end are only prefetched, or scored and then hidden.
-  TileInPlace(const KeyRows& tile, Range upcoming) : tensor_(tile.tensor), dim_(tile.columns) {
+  TileInPlace(const KeyRows& tile, Range upcoming, int64_t step) : dim_(tile.columns) {
+    // Rows that follow this closely are read at a pace that the hardware's prefetcher keeps.
+    prefetches_ = tile.tensor.row_stride * int64_t{sizeof(Element)} >= 2 * kCacheLine;
     int64_t count = 0;
     const auto add = [&](const TensorRows& run, int64_t) {
       const Matrix<Element> source = run.as<Element>();
-      for (int64_t row = 0; row < run.rows.size(); ++row) rows_[count + row] = source[row];
-      count += run.rows.size();
+      const int64_t rows = run.rows.size();
+      SDPA_UNROLL_BY(4) for (int64_t row = 0; row < rows; ++row) rows_[count + row] = source[row];
+      count += rows;
     };
     tile.for_each_run(add);
     KeyRows ahead = tile;
-    ahead.keys = upcoming.intersect({0, upcoming.begin + kDecodeStep});
+    ahead.keys = upcoming.intersect({0, upcoming.begin + step});
     ahead.for_each_run(add);
-    std::fill(rows_ + count, rows_ + round_up(tile.keys.size(), kDecodeStep) + kDecodeStep,
-              rows_[count - 1]);
+    std::fill(rows_ + count, rows_ + tile.keys.size() + step, rows_[count - 1]);
   }
 
   RowsInPlace<Element> step(Range places) const {
-    constexpr int kWidth = kLanes<Accumulator<Element>>;
-    const int64_t stride = tensor_.column_stride;
-    return {rows_ + places.begin, places.size(), dim_, stride,
-            stride == 1 ? dim_ / kWidth * kWidth : 0};
+    return {rows_ + places.begin, places.size(), dim_, prefetches_};
   }
 
  private:
-  const TensorView& tensor_;
   int64_t dim_;
-  const Element* rows_[kDecodeKeyTile + kDecodeStep];
+  bool prefetches_;
+  const Element* rows_[kDecodeKeyTile + kKeyTile];
 };
 
 template <class Real>
@@ -85,26 +99,25 @@ SDPA_INLINE void for_each_row_tile(int64_t rows, Visit visit) {
 template <int kRows, class Real, class Element>
 SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
                                      const RowsInPlace<Element> keys, int64_t first_key) {
-  constexpr int kWidth = kLanes<Real>, kKeys = kWidth / kRows, kKeysAtOnce = smaller(kKeys, 4);
+  constexpr int kWidth = kLanes<Real>, kKeys = kWidth / kRows, kKeysAtOnce = smaller(kKeys, 8);
   Vector<Real> sums[kWidth] = {};
   SDPA_UNROLL for (int batch = 0; batch < kKeys; batch += kKeysAtOnce) {
-    const auto add_products = [&](Range columns, auto load_key) SDPA_INLINED {
-      for (int64_t column = columns.begin; column < columns.end; column += kWidth) {
-        Vector<Real> query[kRows];
-        SDPA_UNROLL for (int row = 0; row < kRows; ++row) query[row] = load(queries[row] + column);
-        SDPA_UNROLL for (int key = batch; key < batch + kKeysAtOnce; ++key) {
-          const Vector<Real> part = load_key(first_key + key, column);
-          SDPA_UNROLL for (int row = 0; row < kRows; ++row) sums[row * kKeys + key] +=
-              query[row] * part;
+    const auto add_products = [&](int64_t column, auto load_key) SDPA_INLINED {
+      Vector<Real> query[kRows];
+      SDPA_UNROLL for (int row = 0; row < kRows; ++row) query[row] = load(queries[row] + column);
+      SDPA_UNROLL for (int key = batch; key < batch + kKeysAtOnce; ++key) {
+        const Vector<Real> part = load_key(first_key + key);
+        SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
+          sums[row * kKeys + key] += query[row] * part;
         }
       }
     };
-
-    add_products({0, keys.whole_columns},
-                 [&](int64_t key, int64_t column) { return keys.load_whole(key, column); });
-    if (__builtin_expect(keys.whole_columns < keys.dim, false)) {
-      add_products({keys.whole_columns, keys.dim},
-                   [&](int64_t key, int64_t column) { return keys.load_ragged(key, column); });
+    int64_t column = 0;
+    for (; column + kWidth <= keys.dim; column += kWidth) {
+      add_products(column, [&](int64_t key) SDPA_INLINED { return load(keys.rows[key] + column); });
+    }
+    if (column < keys.dim) {
+      add_products(column, [&](int64_t key) SDPA_INLINED { return keys.load_ragged(key, column); });
     }
   }
   Real totals[kWidth];
@@ -116,11 +129,12 @@ SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
 
 // scores[row][key] = queries[row] . keys[key], for keys up to a multiple of kLanes.
 template <class Real, class Element>
-void dot(Matrix<Real> scores, Matrix<Real> queries, int64_t rows,
-         const RowsInPlace<Element>& keys) {
+void dot(Matrix<Real> scores, Matrix<Real> queries, int64_t rows, const RowsInPlace<Element> keys) {
   const int64_t count = round_up(keys.count, kLanes<Real>);
-  for_each_row_tile<Real>(rows, [&](auto size, int64_t row) {
+  typename RowsInPlace<Element>::Lookahead lookahead(keys, rows * count / kLanes<Real>);
+  for_each_row_tile<Real>(rows, [&](auto size, int64_t row) SDPA_INLINED {
     for (int64_t key = 0; key < count; key += kLanes<Real> / size) {
+      lookahead.advance();
       score_register_tile<size>(scores.from(row), queries.from(row), keys, key);
     }
   });
@@ -131,9 +145,21 @@ template <class Element>
 struct WeightedSum {
   using Real = Accumulator<Element>;
 
+  static constexpr int most_vectors(int rows) {
+    return smaller(8, 4 * kRegisterTileVectors / rows);
+  }
+
   void run(int64_t rows) const {
-    for_each_row_tile<Real>(rows, [&](auto size, int64_t row) {
-      panels<size, smaller(8, 4 * kRegisterTileVectors / size)>(row, 0);
+    const int64_t vectors = ceil_div(values.dim, kLanes<Real>);
+    int64_t tiles = 0;
+    for_each_row_tile<Real>(
+        rows, [&](auto size, int64_t) { tiles += ceil_div(vectors, most_vectors(size)); });
+    typename RowsInPlace<Element>::Lookahead lookahead(values, tiles);
+    for_each_row_tile<Real>(rows, [&](auto size, int64_t row) SDPA_INLINED {
+      for (int64_t done = 0; done < vectors; done += most_vectors(size)) {
+        lookahead.advance();
+        register_tile_of<size, most_vectors(size)>(vectors - done, row, done * kLanes<Real>);
+      }
     });
   }
 
@@ -142,28 +168,27 @@ struct WeightedSum {
   RowsInPlace<Element> values;
 
  private:
-  // The columns from `column` on: panels of kVectors, then ever narrower ones, then ragged ones.
   template <int kRows, int kVectors>
-  void panels(int64_t row, int64_t column) const {
-    constexpr int kStep = kVectors * kLanes<Real>;
-    for (; column + kStep <= values.whole_columns; column += kStep)
-      panel<kRows, kVectors, true>(row, column);
-    if constexpr (kVectors > 1) {
-      if (column < values.dim) panels<kRows, kVectors / 2>(row, column);
-    } else {
-      for (; column < values.dim; column += kStep) panel<kRows, 1, false>(row, column);
+  SDPA_INLINE void register_tile_of(int64_t vectors, int64_t row, int64_t column) const {
+    if (column + kVectors * kLanes<Real> <= values.dim) {
+      register_tile<kRows, kVectors, false>(row, column);
+    } else if (vectors == kVectors) {
+      register_tile<kRows, kVectors, true>(row, column);
+    } else if constexpr (kVectors > 1) {
+      register_tile_of<kRows, kVectors - 1>(vectors, row, column);
     }
   }
 
-  template <int kRows, int kVectors, bool kWhole>
-  __attribute__((noinline)) void panel(int64_t first_row, int64_t column) const {
+  template <int kRows, int kVectors, bool kEndsRagged>
+  __attribute__((noinline)) void register_tile(int64_t first_row, int64_t column) const {
     const RowsInPlace<Element> values = this->values;
     Vector<Real> sums[kRows][kVectors] = {};
-    for (int64_t key = 0; key < values.count; ++key) {
+    SDPA_UNROLL_BY(2) for (int64_t key = 0; key < values.count; ++key) {
       Vector<Real> value[kVectors];
       SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t at = column + v * kLanes<Real>;
-        value[v] = kWhole ? values.load_whole(key, at) : values.load_ragged(key, at);
+        const bool is_ragged = kEndsRagged && v == kVectors - 1;
+        value[v] = is_ragged ? values.load_ragged(key, at) : load(values.rows[key] + at);
       }
       SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
         const Vector<Real> weight = splat(weights[first_row + row][key]);

@@ -111,23 +111,6 @@ SDPA_INLINE void for_each_square_of(int64_t rows, int64_t columns, int64_t strid
   }
 }
 
-// to[row][column] = factor * from[row][column], padded with zeros to whole vectors.
-template <class Real>
-void pack_row_major(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
-  with_element<Real>(from.tensor.dtype, [&from, to, factor](auto element) SDPA_INLINED {
-    const auto source = from.as<decltype(element)>();
-    const int64_t rows = from.rows.size(), columns = from.columns;
-    const int64_t column_stride = from.tensor.column_stride;
-    for (int64_t row = 0; row < rows; ++row) {
-      for_each_vector_of_row<Real>(
-          columns, column_stride, [&](int64_t column, int64_t stride, int64_t count) SDPA_INLINED {
-            store(to[row] + column,
-                  factor * load_some<Real>(source[row] + column * stride, stride, count));
-          });
-    }
-  });
-}
-
 // to[column][row] = factor * from[row][column], padded with zeros to whole vectors. The target is a
 // Matrix or Panels.
 template <class Real, class Target>
@@ -145,6 +128,30 @@ void pack_transposed(const Target& to, const TensorRows& from, Real factor = 1) 
                                  if (i < columns) store(corner[i], factor * square[i]);
                                }
                              });
+  });
+}
+
+// to[row][column] = factor * from[row][column], padded with zeros to whole vectors.
+template <class Real>
+void pack_row_major(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
+  if (from.tensor.row_stride == 1 && from.tensor.column_stride > 1) {  // It lies transposed.
+    TensorView turned = from.tensor;
+    std::swap(turned.row_stride, turned.column_stride);
+    const Range columns = Range{0, from.columns}.shifted(from.first_column);
+    return pack_transposed<Real>(
+        to, {turned, from.batch, from.head, columns, from.rows.size(), from.rows.begin}, factor);
+  }
+  with_element<Real>(from.tensor.dtype, [&from, to, factor](auto element) SDPA_INLINED {
+    const auto source = from.as<decltype(element)>();
+    const int64_t rows = from.rows.size(), columns = from.columns;
+    const int64_t column_stride = from.tensor.column_stride;
+    for (int64_t row = 0; row < rows; ++row) {
+      for_each_vector_of_row<Real>(
+          columns, column_stride, [&](int64_t column, int64_t stride, int64_t count) SDPA_INLINED {
+            store(to[row] + column,
+                  factor * load_some<Real>(source[row] + column * stride, stride, count));
+          });
+    }
   });
 }
 

@@ -29,8 +29,8 @@ class RowGroup {
   int64_t most_rows() const { return heads_ * smaller(params_.max_rows, kMaxDecodeRows); }
   int64_t capacity() const { return round_up(most_rows(), kDecodeRowTile<Real>); }
   int64_t most_keys() const {
-    return packs(most_rows()) ? smaller(kKeyTile, round_up(params_.max_keys + 1, kDecodeStep))
-                              : kDecodeStep;
+    const int64_t step = packs(most_rows()) ? kKeyTile : step_in_place(most_rows());
+    return smaller(step, round_up(params_.max_keys + 1, kLeastDecodeStep));
   }
 
   void select(int64_t index, int64_t head) {
@@ -92,10 +92,22 @@ class RowGroup {
   Prefetcher prefetcher;
 
  private:
+  // Enough keys to spread the cost of a step, and few enough to keep memory busy through it.
+  int64_t step_in_place(int64_t folded_rows) const {
+    const int64_t key_bytes =
+        larger(params_.key_dim, params_.value_dim) * element_bytes(params_.key.dtype);
+    const int64_t step_bytes = kDecodeStepBytes * ceil_div(folded_rows, 2 * kDecodeRowTile<Real>);
+    int64_t step = kLeastDecodeStep;
+    while (step < kKeyTile && 2 * step * key_bytes <= step_bytes) step *= 2;
+    return step;
+  }
+
   // Keys that lie transposed, as some caches keep them, have no rows to read in place.
   bool packs(int64_t folded_rows) const {
-    const TensorView& key = params_.key;
-    return folded_rows >= kLeastRowsToPack || (key.row_stride == 1 && key.column_stride > 1);
+    if (params_.key.column_stride != 1 || params_.value.column_stride != 1) return true;
+    // In place, every score ends in a sum across lanes, which weighs more the shorter the keys are.
+    const int64_t vectors = ceil_div(params_.key_dim, kLanes<Real>);
+    return folded_rows >= std::clamp(3 * vectors, kLeastRowsToPack, kRowsAlwaysPacked);
   }
 
   // The first `size` of the keys, after any that the mask hides from the whole group.
@@ -114,12 +126,15 @@ class RowGroup {
 
   template <class Element, class Visit>
   void sweep_in_place(Range all_keys, Visit visit) const {
+    const int64_t size = step_in_place(rows);
     for (Range tile = next_tile(all_keys, kDecodeKeyTile); !tile.empty();) {
       const Range upcoming = next_tile({tile.end, all_keys.end}, kDecodeKeyTile);
-      const TileInPlace<Element> keys(key_rows(params_, sequence, first_head, tile), upcoming);
-      const TileInPlace<Element> values(value_rows(params_, sequence, first_head, tile), upcoming);
-      for (int64_t first = 0; first < tile.size(); first += kDecodeStep) {
-        const Range step{first, smaller(first + kDecodeStep, tile.size())};
+      const TileInPlace<Element> keys(key_rows(params_, sequence, first_head, tile), upcoming,
+                                      size);
+      const TileInPlace<Element> values(value_rows(params_, sequence, first_head, tile), upcoming,
+                                        size);
+      for (int64_t first = 0; first < tile.size(); first += size) {
+        const Range step{first, smaller(first + size, tile.size())};
         visit(keys.step(step), values.step(step), step.shifted(tile.begin));
       }
       tile = upcoming;

@@ -19,17 +19,19 @@ constexpr int64_t kCellKeys = 16;
 // kernels, which fold the rows of a group of heads into one matrix.
 constexpr int64_t kMaxDecodeRows = 15;
 
-// From this many folded rows on, packing keys for a matrix product pays.
-constexpr int64_t kLeastRowsToPack = 16;
+// Packing keys for a matrix product begins to pay between these numbers of folded rows.
+constexpr int64_t kLeastRowsToPack = 16, kRowsAlwaysPacked = 48;
 
 // Decode looks up the addresses of a tile of keys at once, and then goes through it in steps.
+// A step takes about this many bytes of keys, but no fewer keys than the widest vector has lanes.
 constexpr int64_t kDecodeKeyTile = 256;
-constexpr int64_t kDecodeStep = 16;
+constexpr int64_t kDecodeStepBytes = 4096;
+constexpr int64_t kLeastDecodeStep = 16;
 
 // Deeper dot products go in stretches, which round less and keep an operand in the L1 cache.
 constexpr int64_t kStretch = 128;
 
 static_assert(kKeyTile % kCellKeys == 0 && kKeyTile % kQueryTile == 0);
-static_assert(kDecodeKeyTile % kDecodeStep == 0);
+static_assert(kDecodeKeyTile % kKeyTile == 0);
 
 }  // namespace sdpa::cpu

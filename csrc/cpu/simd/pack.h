@@ -18,7 +18,9 @@
 
 #define SDPA_INLINED __attribute__((always_inline))  // For a lambda.
 #define SDPA_INLINE inline SDPA_INLINED
-#define SDPA_UNROLL _Pragma("GCC unroll 32")
+#define SDPA_PRAGMA(text) _Pragma(#text)
+#define SDPA_UNROLL_BY(count) SDPA_PRAGMA(GCC unroll count)
+#define SDPA_UNROLL SDPA_UNROLL_BY(32)
 
 namespace sdpa::cpu {
 

@@ -102,14 +102,20 @@ __attribute__((noinline)) Vector<Real> gather(const Element* from, int64_t strid
   return load_as<Real>(elements);
 }
 
+// Less than a vector of consecutive elements, and then elements of zero bits.
+template <class Real, class Element>
+SDPA_INLINE Vector<Real> load_first(const Element* from, int64_t count) {
+  Element elements[kVectorBytes / sizeof(Element)];
+  write_unaligned(elements, PartialBytes::load(from, count * sizeof(Element)));
+  return load_as<Real>(elements);
+}
+
 // Up to a vector of elements at any stride. Lanes past the count read as an element of zero bits.
 template <class Real, class Element>
 SDPA_INLINE Vector<Real> load_some(const Element* from, int64_t stride, int64_t count) {
   if (__builtin_expect(stride != 1, false)) return gather<Real>(from, stride, count);
   if (__builtin_expect(count >= kLanes<Real>, true)) return load_as<Real>(from);
-  Element elements[kVectorBytes / sizeof(Element)];
-  write_unaligned(elements, PartialBytes::load(from, count * sizeof(Element)));
-  return load_as<Real>(elements);
+  return load_first<Real>(from, count);
 }
 
 // Up to a vector of consecutive elements.
