@@ -1,5 +1,5 @@
-// A short way to the CPU's forward kernel, for eager calls that take microseconds. Converting the
-// full op's thirty arguments and three results costs more than such a kernel does.
+// A short way to the CPU's kernels, for eager calls that take microseconds. Converting the full
+// ops' thirty arguments costs more than such a kernel does.
 #include <torch/csrc/stable/library.h>
 
 #include <cmath>
@@ -32,7 +32,8 @@ std::unique_ptr<double[]> scratch_statistics(ForwardParams& params) {
   return scratch;
 }
 
-OptionalTensor short_forward(StackReader stack) {
+// Nothing, for a call that needs broadcasting.
+std::optional<AttentionArguments> read_short_arguments(StackReader& stack) {
   AttentionArguments arguments{stack.take<Tensor>(), stack.take<Tensor>(), stack.take<Tensor>()};
   arguments.mask = stack.take<OptionalTensor>();
   const auto scale = stack.take<std::optional<double>>();
@@ -42,31 +43,67 @@ OptionalTensor short_forward(StackReader stack) {
   arguments.window_left = stack.take<int64_t>();
   arguments.bottom_right = stack.take<bool>();
   arguments.softcap = stack.take<double>();
-
-  ForwardParams params;
-  Tensor out = Call(kCpuKernels, arguments, params).allocate_out(params);
-  const auto statistics = scratch_statistics(params);
-  cpu::run_forward(params, torch_thread_pool());
-  return out;
+  return arguments;
 }
 
-void boxed_short_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
-  stack[0] = torch::stable::detail::from(short_forward(StackReader(stack)));
+void short_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  StackReader reader(stack);
+  OptionalTensor out;
+  if (const auto arguments = read_short_arguments(reader)) {
+    ForwardParams params;
+    out = Call(kCpuKernels, *arguments, params).allocate_out(params);
+    const auto statistics = scratch_statistics(params);
+    cpu::run_forward(params, torch_thread_pool());
+  }
+  stack[0] = torch::stable::detail::from(out);
+}
+
+void short_forward_for_backward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  StackReader reader(stack);
+  std::array<OptionalTensor, 3> results;
+  if (auto arguments = read_short_arguments(reader)) {
+    arguments->for_backward = arguments->wide_results = true;
+    ForwardParams params;
+    const auto outputs = Call(kCpuKernels, *arguments, params).allocate_outputs(params);
+    cpu::run_forward(params, torch_thread_pool());
+    std::copy(outputs.begin(), outputs.end(), results.begin());
+  }
+  for (const OptionalTensor& result : results) *stack++ = torch::stable::detail::from(result);
+}
+
+void short_backward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  StackReader reader(stack);
+  const GradientArguments given{reader.take<Tensor>(), std::nullopt,          reader.take<Tensor>(),
+                                reader.take<Tensor>(), reader.take<Tensor>(), false};
+  const auto arguments = read_short_arguments(reader);
+  SDPA_CHECK(arguments, "_short_backward takes no tensors that need broadcasting");
+  BackwardParams params;
+  const auto gradients = Call(kCpuKernels, *arguments, params).allocate_gradients(given, params);
+  cpu::run_backward(params, torch_thread_pool());
+  for (int i = 0; i < 3; ++i) stack[i] = torch::stable::detail::from(gradients[i]);
 }
 
 }  // namespace
 
-// Never traced, so no saved program holds this schema. It returns None for a call that needs
-// broadcasting.
+#define SDPA_SHORT_ARGUMENTS                                                           \
+  "Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, bool grouped, " \
+  "int window_right, int window_left, bool bottom_right, float softcap"
+
+// Never traced, so no saved program holds these schemas. The forward ones return None for a call
+// that needs broadcasting.
 STABLE_TORCH_LIBRARY_FRAGMENT(sdpa, library) {
+  library.def("_short_forward(" SDPA_SHORT_ARGUMENTS ") -> Tensor?");
+  library.def("_short_forward_for_backward(" SDPA_SHORT_ARGUMENTS
+              ") -> (Tensor?, Tensor?, Tensor?)");
   library.def(
-      "_short_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale, "
-      "bool grouped, int window_right, int window_left, bool bottom_right, float softcap) -> "
-      "Tensor?");
+      "_short_backward(Tensor grad_out, Tensor out, Tensor row_max, Tensor "
+      "row_sum, " SDPA_SHORT_ARGUMENTS ") -> (Tensor, Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sdpa, CPU, library) {
-  library.impl("_short_forward", &boxed_short_forward);
+  library.impl("_short_forward", &short_forward);
+  library.impl("_short_forward_for_backward", &short_forward_for_backward);
+  library.impl("_short_backward", &short_backward);
 }
 
 }  // namespace sdpa::bindings

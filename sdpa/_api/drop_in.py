@@ -112,23 +112,31 @@ class TorchCall:
     def _surely_fuses(self) -> bool:
         """Whether PyTorch would run a fused kernel on the given tensors themselves."""
         query, key, value, mask = self._given
-        problem, dim = self.plan.folded.problem, query.shape[3]
-        if not query.is_cpu:
-            if not query.is_cuda or type(query) is not Tensor or dim % 8 != 0:  # It pads the dim.
-                return False
-            inputs = problem.query, problem.key, problem.value, mask
-            call = cuda.SDPAParams(*inputs, problem.dropout_p, False, self._enable_gqa)
-            return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
-        heads = key.shape[1]
-        return (
-            not problem.dropout_p
-            and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
-            and value.shape[1] == heads
-            and (self._enable_gqa or query.shape[1] == heads)
-            and value.shape[3] == dim
-            and query.stride(3) == key.stride(3) == value.stride(3) == 1
-            and not (always(query.numel() == 0) or always(key.numel() == 0))
-        )
+        problem = self.plan.folded.problem
+        if query.is_cpu:
+            return (
+                not problem.dropout_p
+                and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
+                and suit_torchs_cpu_kernel(query, key, value, self._enable_gqa)
+            )
+        pads_dim = query.shape[3] % 8 != 0
+        if not query.is_cuda or type(query) is not Tensor or pads_dim:
+            return False
+        inputs = problem.query, problem.key, problem.value, mask
+        call = cuda.SDPAParams(*inputs, problem.dropout_p, False, self._enable_gqa)
+        return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
+
+
+def suit_torchs_cpu_kernel(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Whether PyTorch fuses a call on these tensors, given that their batch sizes agree."""
+    return (
+        query.dim() == key.dim() == value.dim() == 4
+        and value.shape[1] == key.shape[1]
+        and (enable_gqa or query.shape[1] == key.shape[1])
+        and value.shape[3] == query.shape[3]
+        and query.stride(3) == key.stride(3) == value.stride(3) == 1
+        and not (always(query.numel() == 0) or always(key.numel() == 0))
+    )
 
 
 def _as_number(option: Any) -> Any:

@@ -13,6 +13,10 @@ from sdpa._core.problem import Problem, accumulation_dtype
 _LARGEST_CAP = 2.0**100
 
 
+def default_scale(query: torch.Tensor) -> float:
+    return 1 / math.sqrt(query.shape[-1] or 1)
+
+
 def normalise(problem: Problem, may_split: bool = True) -> Folded:
     """Casts, checks and completes `problem` in place, and folds it to four dimensions.
 
@@ -29,7 +33,7 @@ def normalise(problem: Problem, may_split: bool = True) -> Folded:
     lead = check_inputs(problem)
     check_options(problem, lead)
     if problem.scale is None:
-        problem.scale = 1 / math.sqrt(problem.query.shape[-1] or 1)
+        problem.scale = default_scale(problem.query)
     if problem.softcap and not 1 / _LARGEST_CAP <= problem.softcap <= _LARGEST_CAP:
         problem.softcap = _LARGEST_CAP if problem.softcap > 1 else 1 / _LARGEST_CAP
     if problem.alibi_slopes is not None:

@@ -1,15 +1,19 @@
-"""A short way to the CPU kernel for eager calls without gradients.
+"""A short way to the CPU kernels for simple eager calls.
 
 A decode step's kernel can take less time than building and checking a `Problem`. This path never
 refuses a call: whatever it cannot run, or anything is watching, goes the ordinary way.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
-from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, is_autocast_enabled, is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
 from sdpa._backends.cpu import CPU
+from sdpa._compat.autograd import checkpoint_hook
 from sdpa._compat.modes import (
     has_dispatch_mode,
     is_profiling,
@@ -18,14 +22,25 @@ from sdpa._compat.modes import (
     may_have_tangents,
 )
 from sdpa._compat.operators import direct_call
-from sdpa._core.options import UNBOUNDED
+from sdpa._core.normalise import default_scale
+from sdpa._core.options import DIFFERENTIABLE, UNBOUNDED
+from sdpa._core.problem import Problem
+from sdpa._core.softmax import Upstream
 from sdpa._dispatch import forcing, tally
+from sdpa._ops.autograd import gradients
 
 _NUMBERS = (float, int)
-_NAME = "_short_forward"
 _library = torch.library.Library("sdpa", "FRAGMENT")
-_library.impl(_NAME, torch.library.fallthrough_kernel, "Autograd")
-_call = direct_call(getattr(torch.ops.sdpa, _NAME).default)
+
+
+def _unseen_by_autograd(name: str) -> Callable[..., Any]:
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return direct_call(getattr(torch.ops.sdpa, name).default)
+
+
+_forward = _unseen_by_autograd("_short_forward")
+_forward_for_backward = _unseen_by_autograd("_short_forward_for_backward")
+_backward = _unseen_by_autograd("_short_backward")
 
 
 def try_short_path(
@@ -40,48 +55,81 @@ def try_short_path(
     window_left: int = UNBOUNDED,
     bottom_right: bool = False,
     softcap: float = 0.0,
+    may_train: bool = True,
 ) -> Tensor | None:
     """The output, or None if the call must go the ordinary way. The arguments are unchecked."""
     if (
-        is_dynamo_compiling()
-        or not (type(query) is type(key) is type(value) is Tensor and query.is_cpu)
+        _is_watched(query)
+        or not (type(key) is type(value) is Tensor and query.is_cpu)
         or not (mask is None or type(mask) is Tensor)
         or not (scale is None or type(scale) is float)
         or type(softcap) is not float
         or not (type(dropout_p) in _NUMBERS and dropout_p == 0)
-        or (
-            (
-                query.requires_grad
-                or key.requires_grad
-                or value.requires_grad
-                or (mask is not None and mask.requires_grad)
-            )
-            and is_grad_enabled()
-        )
+        or (mask is not None and mask.requires_grad and is_grad_enabled())
         or is_autocast_enabled("cpu")
-        or may_be_transformed()
-        or may_have_tangents()
-        or has_dispatch_mode()
-        or has_torch_function_unary(query)
-        or is_tracing()
-        or is_profiling()
         or tally.current is not None
         or (forcing.latest_log is not None and forcing.forced_name() not in (None, "cpu"))
         or (CPU.left_to_torch and query.dtype in CPU.left_to_torch)
     ):
         return None
+    arguments = (
+        query, key, value, mask, scale, grouped, window_right, window_left, bottom_right, softcap,
+    )  # fmt: skip
     try:
-        return _call(
-            query,
-            key,
-            value,
-            mask,
-            scale,
-            grouped,
-            window_right,
-            window_left,
-            bottom_right,
-            softcap,
-        )
+        if (query.requires_grad or key.requires_grad or value.requires_grad) and is_grad_enabled():
+            return _try_training(arguments) if may_train else None
+        return _forward(*arguments)
     except RuntimeError:
         return None  # The ordinary way serves the call, or words the error.
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    """Whether a tracer, mode, transform or subclass would see an operator called on `tensor`."""
+    return bool(
+        is_dynamo_compiling()
+        or type(tensor) is not Tensor
+        or may_be_transformed()
+        or may_have_tangents()
+        or has_dispatch_mode()
+        or has_torch_function_unary(tensor)
+        or is_tracing()
+        or is_profiling()
+    )
+
+
+def _try_training(arguments: tuple[Any, ...]) -> Tensor | None:
+    """Raises `RuntimeError` for a tensor made in inference mode, which autograd cannot save."""
+    # A checkpoint may recompute under other modes, and must then save the same tensors.
+    if checkpoint_hook() is not None or is_inference_mode_enabled():
+        return None
+    results = _forward_for_backward(*arguments)
+    return None if results[0] is None else _apply(*arguments[:3], arguments, results)
+
+
+class _ShortAttention(torch.autograd.Function):
+    """Ties the results of `_short_forward_for_backward` to its query, key and value."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, _key: Tensor, _value: Tensor, *call: Any) -> Tensor:
+        arguments, results = call
+        ctx.save_for_backward(*results, *arguments[:4])
+        ctx.scalars, out = arguments[4:], results[0]
+        return out if out.dtype is query.dtype else out.to(query.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Any) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        if not (_is_watched(grad_out) or is_grad_enabled()):
+            return *_backward(grad_out, *saved, *ctx.scalars), None, None
+        *results, query, key, value, mask = saved
+        scale, _, right, left, bottom_right, softcap = ctx.scalars
+        scale = default_scale(query) if scale is None else scale
+        problem = Problem(query, key, value, scale, mask, left, right, bottom_right)
+        problem.softcap = softcap
+        wanted = [*ctx.needs_input_grad[:3], *[False] * (len(DIFFERENTIABLE) - 3)]
+        grads = gradients(CPU.operators, problem, Upstream(grad_out, None, *results), wanted)
+        return *grads[:3], None, None
+
+
+# `Function.apply` spends microseconds on `torch.func` transforms, which never come this way.
+_apply = super(torch.autograd.Function, _ShortAttention).apply  # type: ignore[misc]

@@ -90,24 +90,29 @@ class FusedAttention(torch.autograd.Function):
         grad_out, grad_lse, _ = upstream
         out, row_max, row_sum, *tensors = ctx.saved_tensors
         saved = [*tensors, *ctx.scalars]
-        operators, problem = ctx.operators, Problem(*[saved[at] for at in _IN_SCHEMA_ORDER])
-        wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
+        problem = Problem(*[saved[at] for at in _IN_SCHEMA_ORDER])
         if grad_out is None:
             grad_out = torch.zeros_like(out, dtype=problem.result_dtype())
+        given = Upstream(grad_out, grad_lse, out, row_max, row_sum)
+        wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
+        return *gradients(ctx.operators, problem, given, wanted, *ctx.prefix), None, None, None
 
-        has_tangents = may_have_tangents() and (is_transformed(upstream) or has_tangent(upstream))
-        if torch.is_grad_enabled() or has_tangents:
-            if operators.why_only_once is not None:
-                raise RuntimeError(operators.why_only_once)
-            grads = _differentiable_grads(problem, wanted, grad_out, grad_lse)
-        else:
-            # The switch may have been turned on since forward ran, or was exported.
-            if torch.are_deterministic_algorithms_enabled():
-                problem.deterministic = True
-            given = Upstream(grad_out, grad_lse, out, row_max, row_sum)
-            grads = operators.run_backward(problem, given, wanted[_MASK], *ctx.prefix)
-        pairs = zip(grads, wanted, strict=True)
-        return *[grad if is_wanted else None for grad, is_wanted in pairs], None, None, None
+
+def gradients(
+    operators: OperatorPair, problem: Problem, given: Upstream, wanted: Sequence[bool], *prefix: Any
+) -> list[Tensor | None]:
+    """Those of a problem's differentiable tensors that are `wanted`, and None for the others."""
+    upstream = given.grad_out, given.grad_lse
+    has_tangents = may_have_tangents() and (is_transformed(upstream) or has_tangent(upstream))
+    if torch.is_grad_enabled() or has_tangents:
+        if operators.why_only_once is not None:
+            raise RuntimeError(operators.why_only_once)
+        return _differentiable_grads(problem, wanted, *upstream)
+    # The switch may have been turned on since forward ran, or was exported.
+    if torch.are_deterministic_algorithms_enabled():
+        problem.deterministic = True
+    grads = operators.run_backward(problem, given, wanted[_MASK], *prefix)
+    return [grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True)]
 
 
 def _differentiable_grads(

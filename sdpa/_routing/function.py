@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sdpa._api.drop_in import TorchCall
+from sdpa._api.drop_in import TorchCall, suit_torchs_cpu_kernel
 from sdpa._backends.pytorch import TORCH
 from sdpa._compat.compiler import KEYED_CODE, is_fake, never_compiled
 from sdpa._compat.operators import (
@@ -50,7 +50,17 @@ def _route(
     reason = routing.why_not()
     if reason is None:
         right = 0 if is_causal else UNBOUNDED
-        out = try_short_path(query, key, value, attn_mask, dropout_p, scale, enable_gqa, right)
+        # It saves the tensors themselves, so it trains only where PyTorch would do the same.
+        may_train = (
+            query.requires_grad
+            and attn_mask is None
+            and type(query) is type(key) is type(value) is Tensor
+            and not (query.is_nested or key.is_nested or value.is_nested)
+            and suit_torchs_cpu_kernel(query, key, value, enable_gqa)
+        )
+        out = try_short_path(
+            query, key, value, attn_mask, dropout_p, scale, enable_gqa, right, may_train=may_train
+        )
         if out is not None:
             return out
     if reason is NOT_ACTIVE or query.is_nested or not (query.is_cpu or query.is_cuda):

@@ -1,9 +1,13 @@
 """The short path for eager calls gives what the ordinary one gives, and hides from no observer."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa
 from sdpa._api.dense import attention_problem
@@ -14,33 +18,35 @@ from tests.support.compare import BF16, DTYPES, assert_close, leaf, randn
 from tests.support.inputs import LAYOUTS, qkv
 
 FORWARD = torch.ops.sdpa.attention_forward.default
+OPTIONS = [
+    {},
+    {"causal": True, "scale": -0.3},
+    {"window": (5, 2), "softcap": 1.5},
+    {"causal": True, "align": "top_left", "mask": (torch.arange(33) > 2).view(1, 1, 1, 33)},
+]
 
 
 @pytest.fixture
 def served(monkeypatch):
     """The outputs that came by the short path."""
-    outputs, call = [], short_path._call
+    return spy_on(monkeypatch, "_forward")
+
+
+def spy_on(monkeypatch, name):
+    results, call = [], getattr(short_path, name)
 
     def spy(*arguments):
-        out = call(*arguments)
-        outputs.extend([] if out is None else [out])
-        return out
+        result = call(*arguments)
+        results.extend([] if result is None else [result])
+        return result
 
-    monkeypatch.setattr(short_path, "_call", spy)
-    return outputs
+    monkeypatch.setattr(short_path, name, spy)
+    return results
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rows", [0, 1, 70])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"causal": True, "scale": -0.3},
-        {"window": (5, 2), "softcap": 1.5},
-        {"causal": True, "align": "top_left", "mask": (torch.arange(33) > 2).view(1, 1, 1, 33)},
-    ],
-)
+@pytest.mark.parametrize("options", OPTIONS)
 def test_both_paths_give_the_same_bits(served, dtype, rows, options):
     inputs = qkv(rows, 33, 24, dtype, batch=2, heads=4, kv_heads=2, value_dim=5)
     inputs = [LAYOUTS["length_before_heads"](tensor) for tensor in inputs]
@@ -112,10 +118,50 @@ def test_it_stands_aside_for_every_mode(served, observer):
 
 
 @pytest.mark.parametrize("index", range(4))
-def test_it_stands_aside_for_any_gradient(index):
+def test_any_input_gets_its_gradient(index):
     inputs = [*qkv(3, 9), randn(1, 1, 3, 9)]
     inputs[index].requires_grad_()
-    assert sdpa.scaled_dot_product_attention(*inputs).requires_grad
+    got, want = (
+        torch.autograd.grad(each.scaled_dot_product_attention(*inputs).sum(), inputs[index])
+        for each in (sdpa, oracle)
+    )
+    assert_close(got[0], want[0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [0, 3, 70])
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("watcher", [nullcontext, partial(FlopCounterMode, display=False)])
+def test_both_paths_give_the_same_gradients(monkeypatch, dtype, rows, options, watcher):
+    """A mode that begins after forward sees the public backward operator."""
+    forwards, backwards = (spy_on(monkeypatch, f) for f in ("_forward_for_backward", "_backward"))
+    inputs = qkv(rows, 33, 24, dtype, batch=2, heads=4, kv_heads=2, value_dim=5)
+    inputs = [leaf(LAYOUTS["length_before_heads"](tensor)) for tensor in inputs]
+    out = sdpa.attention(*inputs, **options)
+    want, _ = attend(attention_problem(*inputs, **options))
+    upstream = torch.randn_like(out)
+    with watcher():
+        grads = torch.autograd.grad(out, inputs, upstream)
+    assert (len(forwards), len(backwards)) == (1, watcher is nullcontext)
+    assert torch.equal(out, want) and out.stride() == want.stride()
+    assert all(map(torch.equal, grads, torch.autograd.grad(want, inputs, upstream)))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_its_backward_can_be_differentiated(monkeypatch, options):
+    forwards = spy_on(monkeypatch, "_forward_for_backward")
+    inputs = [leaf(tensor) for tensor in qkv(3, 33, 2, torch.float64, batch=1, heads=1)]
+    assert torch.autograd.gradgradcheck(partial(sdpa.attention, **options), inputs, fast_mode=True)
+    assert forwards
+
+
+def test_routed_training_takes_it_only_where_pytorch_saves_the_inputs(monkeypatch):
+    forwards = spy_on(monkeypatch, "_forward_for_backward")
+    with sdpa.activate():
+        torch.nn.functional.scaled_dot_product_attention(*map(leaf, qkv(3, 9, value_dim=5)))
+        assert not forwards
+        torch.nn.functional.scaled_dot_product_attention(*map(leaf, qkv(3, 9)))
+    assert len(forwards) == 1
 
 
 def test_tracers_record_the_public_operator():
