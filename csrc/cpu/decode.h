@@ -147,7 +147,7 @@ void decode(const ForwardParams& params, const ThreadPool& pool) {
   const int64_t part_rows = plan.any_split ? items * item_rows : 0;
   const DecodeState<Real> parts(part_rows, params.value_dim);
   auto workers = several<DecodeWorker<Real>>(plan.workers, params, plan, map, parts);
-  share_out(pool, plan.workers, items,
+  share_out(pool, plan.workers, plan.runs,
             [&](int64_t worker, int64_t item) { workers[worker].attend(item); });
   if (!plan.any_split) return;
   share_out(pool, smaller(plan.workers, part_rows / kMergedRowsPerThread), items,

@@ -83,6 +83,23 @@ void order_for_balance(std::vector<Item>& items, int64_t workers) {
   });
 }
 
+// Tiny items go in runs. Claiming each alone would take longer than doing it, and neighbours
+// write to the same cache lines.
+template <class Item>
+std::vector<Range> runs_of(const std::vector<Item>& items, int64_t workers) {
+  constexpr int64_t kRunsPerThread = 16;
+  const double limit = workers == 1 ? INFINITY : total_cost(items) / workers / kRunsPerThread;
+  std::vector<Range> runs;
+  double cost = 0;
+  for (int64_t item = 0; item < int64_t(items.size()); runs.back().end = ++item) {
+    cost += items[item].cost;
+    if (!runs.empty() && cost <= limit) continue;
+    runs.push_back({item, item});
+    cost = items[item].cost;
+  }
+  return runs;
+}
+
 // How many units dwarf the average one, as a ragged batch's longest sequences do.
 int64_t count_outsized(const std::vector<BackwardUnit>& units, double total_cost) {
   constexpr double kOutsized = 2;
@@ -220,6 +237,7 @@ BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_
 BackwardPlan plan_decode_backward(const BackwardParams& params, int64_t threads) {
   BackwardPlan plan = plan_units(params, threads, true);
   plan.workers = smaller(plan.workers, plan.items());
+  plan.runs = runs_of(plan.units, plan.workers);
   return plan;
 }
 
@@ -251,7 +269,7 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
     const Sequence sequence(params, index);
     if (is_decoded(params, sequence)) total_cost += groups * decode_cost(sequence, group);
   }
-  DecodePlan plan{useful_threads(params, total_cost, threads), group, false, {}};
+  DecodePlan plan{useful_threads(params, total_cost, threads), group, false, {}, {}};
   const double cost_limit = total_cost / plan.workers / (2 * kItemsPerThread);
 
   plan.items.reserve(params.sequences * groups);
@@ -259,10 +277,10 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
     const Sequence sequence(params, index);
     if (sequence.rows == 0 || !is_decoded(params, sequence)) continue;
     const Range keys = sequence.keys_seen_by_any({0, sequence.rows});
+    const double cost = decode_cost(sequence, group);
     int64_t wanted = params.num_splits;
     if (wanted == 0 && plan.workers > 1) {
-      wanted = smaller(std::ceil(decode_cost(sequence, group) / cost_limit),
-                       keys.size() / kLeastSplitKeys);
+      wanted = smaller(std::ceil(cost / cost_limit), keys.size() / kLeastSplitKeys);
     }
     const int64_t cells = ceil_div(keys.size(), kCellKeys);
     const int64_t splits = std::clamp<int64_t>(wanted, 1, larger(cells, 1));
@@ -272,11 +290,12 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
         const Range share{cells * split / splits * kCellKeys,
                           cells * (split + 1) / splits * kCellKeys};
         plan.items.push_back(
-            {index, head, keys.intersect(share.shifted(keys.begin)), split, splits});
+            {index, head, keys.intersect(share.shifted(keys.begin)), split, splits, cost / splits});
       }
     }
   }
   plan.workers = smaller(plan.workers, larger(plan.items.size(), 1));
+  plan.runs = runs_of(plan.items, plan.workers);
   return plan;
 }
 

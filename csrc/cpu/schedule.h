@@ -92,6 +92,7 @@ struct BackwardPlan {
   std::vector<BackwardUnit> units;
   bool decodes = false;        // Which kind of sequence it covers.
   int64_t outsized_items = 0;  // As share_out_with_lookahead takes it.
+  std::vector<Range> runs;     // Of decoded units, which a thread claims together.
 
   // An item is one row part of one unit. Each of its groups has at least one block, perhaps empty.
   int64_t items() const { return units.size() * parts; }
@@ -114,12 +115,14 @@ struct DecodeItem {
   int64_t sequence, first_head;
   Range keys;
   int64_t split, splits;  // Its place among the consecutive items that share these rows.
+  double cost;
 };
 
 struct DecodePlan {
   int64_t workers, group_heads;
   bool any_split;
   std::vector<DecodeItem> items;
+  std::vector<Range> runs;  // Of items, which a thread claims together.
 };
 
 DecodePlan plan_decode(const ForwardParams& params, int64_t threads);

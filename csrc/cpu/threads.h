@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <vector>
 
 #include "common/range.h"
 #include "cpu/float_mode.h"
@@ -60,6 +61,15 @@ void share_out(const ThreadPool& pool, int64_t workers, int64_t items, const Wor
   share_out_with_lookahead(
       pool, workers, items, [&](int64_t worker, int64_t item, int64_t) { work(worker, item); },
       items);
+}
+
+// The same where a worker takes a whole run of items at a time.
+template <class Work>
+void share_out(const ThreadPool& pool, int64_t workers, const std::vector<Range>& runs,
+               const Work& work) {
+  share_out(pool, workers, runs.size(), [&](int64_t worker, int64_t run) {
+    for (int64_t item = runs[run].begin; item < runs[run].end; ++item) work(worker, item);
+  });
 }
 
 }  // namespace sdpa::cpu

@@ -5,6 +5,7 @@
 #include "cpu/simd/portable.h"
 #endif
 
+#include <tuple>
 #include <utility>
 
 #include "common/range.h"
@@ -20,9 +21,13 @@ constexpr int kLanes = kVectorBytes / sizeof(Real);
 template <class Reals>
 using LaneOf = std::decay_t<decltype(std::declval<Reals>()[0])>;
 
+template <size_t kBytes>
+using Unsigned =
+    std::tuple_element_t<__builtin_ctz(kBytes), std::tuple<uint8_t, uint16_t, uint32_t, uint64_t>>;
+
 // The unsigned integer vector with the same lanes.
 template <class Reals>
-using BitsOf = Vector<std::conditional_t<sizeof(LaneOf<Reals>) == 4, uint32_t, uint64_t>>;
+using BitsOf = Vector<Unsigned<sizeof(LaneOf<Reals>)>>;
 
 template <class Real>
 SDPA_INLINE Vector<Real> splat(Real value) {
@@ -93,12 +98,16 @@ SDPA_INLINE void store(Element* to, Vector<Accumulator<Element>> values) {
 SDPA_INLINE Vector<Pair> load(const Pair* from) { return read_unaligned<Vector<Pair>>(from); }
 SDPA_INLINE void store(Pair* to, Vector<Pair> pairs) { write_unaligned(to, pairs); }
 
+// It gathers in a register: a load that spans several recent stores has to wait for all of them.
 template <class Real, class Element>
 __attribute__((noinline)) Vector<Real> gather(const Element* from, int64_t stride, int64_t count) {
-  Element elements[kLanes<Real>]{};
-  for (int lane = 0; lane < smaller(count, kLanes<Real>); ++lane) {
-    elements[lane] = from[lane * stride];
+  using Lane = Unsigned<sizeof(Element)>;
+  Pack<Lane, kLanes<Real> * sizeof(Lane)> lanes{};
+  SDPA_UNROLL for (int lane = 0; lane < kLanes<Real>; ++lane) {
+    if (lane < count) lanes[lane] = bit_cast<Lane>(from[lane * stride]);
   }
+  Element elements[kLanes<Real>];
+  write_unaligned(elements, lanes);
   return load_as<Real>(elements);
 }
 
