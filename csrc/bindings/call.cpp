@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "common/range.h"
+#include "common/sequence.h"
 
 namespace sdpa::bindings {
 namespace {
@@ -39,6 +39,14 @@ TensorView by_head(TensorView vector) {
 
 bool spans(const int32_t* offsets, int64_t sequences, int64_t total) {
   return offsets[0] == 0 && offsets[sequences] == total;
+}
+
+// Then most of dK and dV is zeros, which one sweep writes faster than a kernel does head by head.
+bool sees_few_keys(const ForwardParams& params) {
+  const SequenceTables& tables = params.tables;
+  if (tables.cu_seqlens_q || tables.cu_seqlens_k || tables.key_starts || tables.key_ends)
+    return false;
+  return Sequence(params, 0).keys_seen_by_any({0, params.rows}).size() < params.keys / 4;
 }
 
 }  // namespace
@@ -247,10 +255,10 @@ std::array<Tensor, 5> Call::allocate_gradients(const GradientArguments& given,
                      value_.new_in_same_order(params.value_dim, result_dtype_), mask_gradient(),
                      query_.new_contiguous({arguments_.sinks ? params.heads : 0}, wide_dtype_)};
   const auto& [grad_query, grad_key, grad_value, grad_mask, grad_sinks] = results;
-  const bool keys_unwritten = !owns_all_keys_ || params.heads == 0;
+  params.key_gradients_are_zero = !owns_all_keys_ || params.heads == 0 || sees_few_keys(params);
   params.grad_query = writable(grad_query, 4, !owns_all_rows_);
-  params.grad_key = writable(grad_key, 4, keys_unwritten);
-  params.grad_value = writable(grad_value, 4, keys_unwritten);
+  params.grad_key = writable(grad_key, 4, params.key_gradients_are_zero);
+  params.grad_value = writable(grad_value, 4, params.key_gradients_are_zero);
   if (given.needs_mask_grad) params.grad_mask = writable(grad_mask, 4, true);
   if (arguments_.sinks) params.grad_sinks = by_head(writable(grad_sinks, 1, true));
   return results;

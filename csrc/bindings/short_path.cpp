@@ -75,8 +75,9 @@ void short_backward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*resu
   StackReader reader(stack);
   const GradientArguments given{reader.take<Tensor>(), std::nullopt,          reader.take<Tensor>(),
                                 reader.take<Tensor>(), reader.take<Tensor>(), false};
-  const auto arguments = read_short_arguments(reader);
+  auto arguments = read_short_arguments(reader);
   SDPA_CHECK(arguments, "_short_backward takes no tensors that need broadcasting");
+  arguments->for_backward = true;
   BackwardParams params;
   const auto gradients = Call(kCpuKernels, *arguments, params).allocate_gradients(given, params);
   cpu::run_backward(params, torch_thread_pool());

@@ -67,14 +67,15 @@ class DecodeBackwardWorker {
 
   void sweep() {
     const Sequence& sequence = group_.sequence;
+    const Range seen = sequence.keys_seen_by_any({0, sequence.rows});
+    const Range owed = params_.key_gradients_are_zero ? Range{} : Range{0, sequence.keys};
     int64_t written = 0;
-    group_.sweep(sequence.keys_seen_by_any({0, sequence.rows}),
-                 [&](const auto& keys, const auto& values, Range range) {
-                   clear_gradients({written, range.begin});
-                   absorb(keys, values, range);
-                   written = range.end;
-                 });
-    clear_gradients({written, sequence.keys});
+    group_.sweep(seen, [&](const auto& keys, const auto& values, Range range) {
+      clear_gradients(owed.intersect({written, range.begin}));
+      absorb(keys, values, range);
+      written = range.end;
+    });
+    clear_gradients(owed.intersect({written, sequence.keys}));
   }
 
   // One step of the algorithm:

@@ -79,6 +79,7 @@ class KeySums {
  public:
   KeySums(const BackwardParams& params, const BackwardPlan& plan, const SharedSums<Real>& shared)
       : plan_(plan),
+        skips_unseen_keys_(params.key_gradients_are_zero),
         key_{params.grad_key,    params.key_dim,  params.heads / params.key_heads,
              Real(params.scale), shared.grad_key, {}},
         value_{params.grad_value,
@@ -99,6 +100,8 @@ class KeySums {
     sequence_ = sequence;
     first_head_ = first_head;
     part_ = part;
+    owed_ = skips_unseen_keys_ ? sequence.keys_seen_by_any({0, sequence.rows})
+                               : Range{0, sequence.keys};
   }
 
   Matrix<Real> keys(const Patch& patch) const { return at(key_, patch.head, patch.keys.begin); }
@@ -114,7 +117,7 @@ class KeySums {
 
   void request_gradients(Prefetcher& prefetcher) const {
     constexpr int64_t kKeysThatStayCached = 4 * kKeyTile;
-    if (sequence_.keys > kKeysThatStayCached) return;
+    if (owed_.size() > kKeysThatStayCached) return;
     for_each_tile(
         [&](const TensorRows& gradient, Matrix<Real>, Real) { prefetcher.request(gradient); });
   }
@@ -138,7 +141,8 @@ class KeySums {
       const int64_t step = side->heads_per_kv_head;
       for (int64_t head = first_head_; head < first_head_ + plan_.family_heads; head += step) {
         for (int64_t n = 0; part_.deal(n) * kKeyTile < sequence_.keys; ++n) {
-          const Range keys = Range{0, sequence_.keys}.tile(part_.deal(n), kKeyTile);
+          const Range keys = owed_.tile(part_.deal(n), kKeyTile);
+          if (keys.empty()) continue;
           visit(TensorRows{side->gradient, sequence_.key_batch, head / step,
                            keys.shifted(sequence_.first_key), side->dim},
                 at(*side, head, keys.begin), side->scale);
@@ -148,10 +152,12 @@ class KeySums {
   }
 
   const BackwardPlan& plan_;
+  bool skips_unseen_keys_;
   Side key_, value_;
   Sequence sequence_;
   int64_t first_head_ = 0;
   Part part_;
+  Range owed_;  // The keys whose gradients must be written.
 };
 
 // Adds a patch of dS to the mask's gradient. Strides of zero do the summing for a broadcast mask.

@@ -16,8 +16,6 @@ namespace sdpa::cpu::SDPA_ISA {
 
 template <class Real>
 class Products {
-  static constexpr int64_t kMaxRowsToSumInPlace = 3 * kQueryTile;
-
  public:
   static constexpr bool kRoundsWeights = false;
 
@@ -64,17 +62,13 @@ class Products {
     if (to.row_major.data) pack_row_major<Real>(to.row_major, from);
   }
 
-  // Keys that lie in one piece already are read in place. A sum walks down their columns, which
-  // crowd into few sets of the cache, so for that the copy pays once `rows` are many.
+  // For a block of this many rows.
   void pack(Keys& to, const KeyRows& from, int64_t rows) {
-    const TensorView& tensor = from.tensor;
-    const bool suits_in_place = element_bytes(tensor.dtype) == sizeof(Real) &&
-                                tensor.column_stride == 1 && tensor.row_stride == to.dim &&
-                                (!to.is_summed || rows <= kMaxRowsToSumInPlace);
+    const bool is_in_place = reads_in_place(to, from.tensor, rows);
     to.first_key = from.keys.begin;
     to.row_major = to.storage;
     from.for_each_run([&](const TensorRows& run, int64_t place) {
-      if (suits_in_place && run.rows.size() == from.keys.size()) {
+      if (is_in_place && run.rows.size() == from.keys.size()) {
         to.row_major = run.as<Real>();
       } else {
         pack_row_major<Real>(to.storage.from(place), run);
@@ -110,6 +104,16 @@ class Products {
   }
 
   Prefetcher prefetcher;
+
+ private:
+  // Keys with gaps between them crowd into few sets of the cache, and so do the columns that a sum
+  // walks down. A copy cures both, and pays once enough rows share it.
+  static bool reads_in_place(const Keys& keys, const TensorView& tensor, int64_t rows) {
+    if (element_bytes(tensor.dtype) != sizeof(Real) || tensor.column_stride != 1) return false;
+    const bool has_gaps = tensor.row_stride != keys.dim;
+    if (has_gaps) return !keys.is_summed && rows <= kQueryTile;
+    return !keys.is_summed || rows <= 3 * kQueryTile;
+  }
 };
 
 }  // namespace sdpa::cpu::SDPA_ISA

@@ -96,7 +96,8 @@ class RowGroup {
   int64_t step_in_place(int64_t folded_rows) const {
     const int64_t key_bytes =
         larger(params_.key_dim, params_.value_dim) * element_bytes(params_.key.dtype);
-    const int64_t step_bytes = kDecodeStepBytes * ceil_div(folded_rows, 2 * kDecodeRowTile<Real>);
+    const int64_t step_bytes =
+        kDecodeStepBytes * smaller(ceil_div(folded_rows, kDecodeRowTile<Real>), 4);
     int64_t step = kLeastDecodeStep;
     while (step < kKeyTile && 2 * step * key_bytes <= step_bytes) step *= 2;
     return step;

@@ -13,6 +13,8 @@ namespace {
 
 // Costs are counted in scores. Loading and storing a row costs about as much as this many.
 constexpr double kRowOverhead = 48;
+// Reading a key, or writing its gradients, costs about as much as this many.
+constexpr double kKeyCost = 6;
 // Waking a thread pays from about this many multiply-adds.
 constexpr double kWorkPerThread = 400e3;
 // With this many items each, the threads finish close together.
@@ -58,11 +60,9 @@ double head_cost(const Sequence& sequence) {
 
 // Of a group's folded rows.
 double decode_cost(const Sequence& sequence, int64_t group) {
-  // Reading a key costs about as much as scoring it against this many rows.
-  constexpr int64_t kReadCost = 6;
   const int64_t rows = group * sequence.rows,
                 keys = sequence.keys_seen_by_any({0, sequence.rows}).size();
-  return double(keys) * (kReadCost + rows) + rows * kRowOverhead;
+  return double(keys) * (kKeyCost + rows) + rows * kRowOverhead;
 }
 
 template <class Item>
@@ -165,8 +165,12 @@ BackwardPlan plan_units(const BackwardParams& params, int64_t threads, bool deco
   for (int64_t index = 0; index < params.sequences; index += unit_sequences) {
     const Sequence sequence(params, index);
     if (is_decoded(params, sequence) != decodes) continue;
-    const double per_head =
-        decodes ? decode_cost(sequence, plan.group_heads) / plan.group_heads : head_cost(sequence);
+    // Even the keys that no row sees may have gradients to write.
+    const int64_t seen = sequence.keys_seen_by_any({0, sequence.rows}).size();
+    const int64_t unseen = params.key_gradients_are_zero ? 0 : sequence.keys - seen;
+    const double per_head = unseen * kKeyCost / plan.group_heads +
+                            (decodes ? decode_cost(sequence, plan.group_heads) / plan.group_heads
+                                     : head_cost(sequence));
     for (int64_t head = 0; head < params.heads; head += unit_heads) {
       plan.units.push_back({{index, index + unit_sequences},
                             {head, head + unit_heads},

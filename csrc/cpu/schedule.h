@@ -14,13 +14,23 @@
 
 namespace sdpa::cpu {
 
+// Whether the rows are too few for query tiles, which pad them to whole vectors and transpose them.
+inline bool has_few_rows(const ForwardParams& params, int64_t rows) {
+  constexpr int64_t kFullVectors = 16, kLongHead = 64;
+  if (rows < kFullVectors) return true;
+  // Decode's sums across lanes weigh on short heads, and only tiles can multiply bfloat16 in pairs.
+  if (params.key_dim < kLongHead || params.query.dtype == Dtype::kBFloat16) return false;
+  if (params.for_backward) return rows <= kMaxDecodeRows;  // Backward has more to transpose.
+  return kFullVectors < rows && rows < kFullVectors * 3 / 2;
+}
+
 // Whether a sequence goes to the decode kernels, and not the tiled ones. The two sum a score in
 // different orders, and where scores are huge, that last bit would make backward's
 // exp(score - row_max) wildly wrong. So both passes choose alike, and by that sequence alone.
 inline bool is_decoded(const ForwardParams& params, const Sequence& sequence, bool is_backward) {
   // Decode's backward writes each gradient once, so only one group may read a key or a value.
   const bool suits_backward = !is_backward || params.key_heads == params.value_heads;
-  return sequence.rows <= kMaxDecodeRows && !params.dropout.seed && suits_backward;
+  return has_few_rows(params, sequence.rows) && !params.dropout.seed && suits_backward;
 }
 inline bool is_decoded(const ForwardParams& params, const Sequence& sequence) {
   return is_decoded(params, sequence, params.for_backward);

@@ -15,15 +15,16 @@ constexpr int64_t kKeyTile = 128;
 constexpr int64_t kCellRows = kQueryTile / 2;
 constexpr int64_t kCellKeys = 16;
 
-// A sequence of up to this many rows would leave a query tile's lanes idle. It goes to the decode
-// kernels, which fold the rows of a group of heads into one matrix.
-constexpr int64_t kMaxDecodeRows = 15;
+// No sequence with more rows goes to the decode kernels, which fold the rows of a group of heads
+// into one matrix.
+constexpr int64_t kMaxDecodeRows = 31;
 
 // Packing keys for a matrix product begins to pay between these numbers of folded rows.
 constexpr int64_t kLeastRowsToPack = 16, kRowsAlwaysPacked = 48;
 
 // Decode looks up the addresses of a tile of keys at once, and then goes through it in steps.
-// A step takes about this many bytes of keys, but no fewer keys than the widest vector has lanes.
+// A step takes about this many bytes of keys for each register tile of rows, but no fewer keys than
+// the widest vector has lanes.
 constexpr int64_t kDecodeKeyTile = 256;
 constexpr int64_t kDecodeStepBytes = 4096;
 constexpr int64_t kLeastDecodeStep = 16;

@@ -125,7 +125,7 @@ class _ShortAttention(torch.autograd.Function):
         scale, _, right, left, bottom_right, softcap = ctx.scalars
         scale = default_scale(query) if scale is None else scale
         problem = Problem(query, key, value, scale, mask, left, right, bottom_right)
-        problem.softcap = softcap
+        problem.softcap, problem.for_backward = softcap, True
         wanted = [*ctx.needs_input_grad[:3], *[False] * (len(DIFFERENTIABLE) - 3)]
         grads = gradients(CPU.operators, problem, Upstream(grad_out, None, *results), wanted)
         return *grads[:3], None, None
