@@ -39,6 +39,9 @@ rule compile
   depfile = $out.d
   deps = gcc
   description = compile $in
+rule isolate
+  command = $compiler $flags $in $out
+  description = isolate $out
 rule compile_cuda
   command = $compiler $flags -MD -MF $out.d -c $in -o $out
   depfile = $out.d
@@ -54,7 +57,7 @@ rule link
 class Build:
     """An incremental build in one folder.
 
-    It honours CXX, CXXFLAGS, NVCCFLAGS, LDFLAGS and MAX_JOBS.
+    It honours CXX, CXXFLAGS, NVCCFLAGS, LDFLAGS, OBJCOPY and MAX_JOBS.
     """
 
     def __init__(self, folder: Path, compiler: str | None = None) -> None:
@@ -67,9 +70,20 @@ class Build:
         for source in sources:
             target = self._object_for(source)
             all_flags = [*CXX_FLAGS, *_environment_flags("CXXFLAGS"), *flags, *source.flags]
-            self.add("compile", target, [source.path], all_flags)
+            if source.only_export is None:
+                self.add("compile", target, [source.path], all_flags)
+            else:
+                whole = target.with_suffix(".whole.o")
+                self.add("compile", whole, [source.path], [*all_flags, "-fno-lto"])
+                self._isolate(target, whole, source.only_export)
             objects.append(target)
         return objects
+
+    def _isolate(self, target: Path, whole: Path, function: str) -> None:
+        """The linker also merges sections by their group's name, so the groups must go too."""
+        mangled = f"_Z*{len(function)}{function}E*"
+        flags = ["--wildcard", f"--keep-global-symbol={mangled}", "--remove-section=.group"]
+        self.add("isolate", target, [whole], flags, os.environ.get("OBJCOPY") or "objcopy")
 
     def compile_cuda(
         self, sources: Sequence[Source], nvcc: str, flags: Sequence[str]

@@ -8,14 +8,16 @@ from gen.variants.dtypes import DTYPES, Dtype
 
 
 def cpu_sources(folder: Path, machine: str) -> dict[Source, str]:
-    """Each file with its text, in the order to link them.
+    """Each file with its text.
 
-    Of an inline function that several objects define, the linker keeps the first. With the lowest
-    instruction set first, code shared with it never holds an instruction that it lacks.
+    Of an inline function that several objects define, the linker keeps any one copy, and that may
+    hold instructions that the CPU lacks. So an object built for a wider instruction set exports
+    its kernel alone.
     """
     texts = {Source(folder / "cpu_table.cpp"): _cpu_table(machine)}
     for variant in cpu_variants(machine):
-        source = Source(folder / f"cpu_{variant.name}.cpp", variant.isa.flags)
+        flags = variant.isa.flags
+        source = Source(folder / f"cpu_{variant.name}.cpp", flags, variant.name if flags else None)
         texts[source] = fill("cpu_kernel.cpp", **_variant_fields(variant))
     return texts
 

@@ -60,10 +60,10 @@ def isas_for(machine: str) -> list[Isa]:
 
 
 def cpu_variants(machine: str) -> list[CpuVariant]:
-    """Each variant once, from the lowest instruction set up."""
+    """Each variant once."""
     variants = (
         cpu_variant(isa, pass_name, dtype)
-        for isa in reversed(isas_for(machine))
+        for isa in isas_for(machine)
         for pass_name in CPU_PASSES
         for dtype in DTYPES
     )

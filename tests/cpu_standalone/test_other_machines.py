@@ -37,7 +37,7 @@ def x86_driver():
     [("qemu64", ["portable"]), ("IvyBridge", ["portable"]), ("Haswell", ["avx2", "portable"])],
 )
 def test_older_x86_meets_no_wider_instruction(x86_driver, cpu, isas):
-    """All instruction sets are linked in, and the linker keeps one copy of the code they share."""
+    """All instruction sets are linked in, the widest first."""
     # qemu 7.2 lets flush-to-zero act on VCVTPS2PH's results, which real CPUs do not.
     dtypes = tuple(dtype for dtype in DTYPES if dtype is not FLOAT16 or "avx2" not in isas)
     driver = replace(x86_driver, dtypes=dtypes, launcher=("qemu-x86_64", "-cpu", cpu))
