@@ -75,6 +75,14 @@ def test_a_thousand_tokens_move_the_cache_a_few_times(config, with_config):
 
 
 @torch.no_grad()
+def test_a_prompt_gets_little_spare_room_and_later_tokens_more():
+    cache, (prompt, token) = GrowingCache(), (states(2000), states(1))
+    assert cache.update(*prompt, 0)[0].untyped_storage().nbytes() < 1.05 * prompt[0].nbytes
+    keys = [cache.update(*token, 0)[0] for _ in range(1000)]
+    assert len({each.data_ptr() for each in keys}) == 2
+
+
+@torch.no_grad()
 def test_cropping_moves_nothing():
     cache = GrowingCache()
     address = cache.update(*states(20), 0)[0].data_ptr()

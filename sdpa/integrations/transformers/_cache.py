@@ -48,7 +48,9 @@ class _Room:
             return torch.cat([past, new], dim=-2)
         kept, added = past.shape[2] if past.dim() == 4 else 0, new.shape[2]
         tokens = kept + added
-        capacity = tokens + max(tokens // 2, _MIN_SPARE_TOKENS)
+        # A prompt gets little spare room. It arrives while activations are at their peak, and a
+        # buffer of about their size can take the place of a freed one.
+        capacity = tokens + max(tokens // 2 if kept else 0, _MIN_SPARE_TOKENS)
         buffer, start = self._buffer, self._find(past)
         # A window that follows a long prompt gives the prompt's memory back.
         if buffer is None or start is None or not start + tokens <= buffer.shape[2] <= 2 * capacity:
