@@ -77,7 +77,8 @@ def _machine(peer_names: list[str]) -> dict[str, Any]:
 def _measure(part: str, options: argparse.Namespace) -> Iterator[Record]:
     def progress(workloads: Iterable[Workload], title: str = part) -> Iterator[Workload]:
         sized = [workload.shrunk() if options.quick else workload for workload in workloads]
-        with tqdm(desc=title, total=len(sized), bar_format=PROGRESS) as bar:
+        # With `disable=None`, only a terminal gets the bar.
+        with tqdm(desc=title, total=len(sized), bar_format=PROGRESS, disable=None) as bar:
             for workload in sized:
                 bar.set_postfix_str(str(workload))
                 yield workload

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedModel
+from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, PreTrainedModel
 from transformers.utils import logging
 
 import sdpa
@@ -22,11 +22,13 @@ from sdpa import _C
 from sdpa.integrations.transformers import GrowingCache, register
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
 IMPLEMENTATIONS = {"stock": "sdpa", "ours": "fused_attention"}
 CACHES = {"stock": DynamicCache, "ours": GrowingCache}
 TRAINING_TOKENS, PROMPT_TOKENS = 1024, 4096
+ENCODER_TOKENS, ENCODER_TEXTS = 512, 8
 DECODE_STEPS = 16
-ROW = "{:<38}{:>13}{:>13}{:>11}{:>12}{:>12}"
+ROW = "{:<42}{:>13}{:>13}{:>11}{:>12}{:>12}"
 MIB = 1 << 20
 
 Work = Callable[[str], object]  # Takes "stock" or "ours".
@@ -81,8 +83,11 @@ def measure(
 
 
 def training(tokens: int, rounds: int) -> Iterator[Measurement]:
-    """Forward and backward with GPT-2's own dropout, on a batch of one. No optimiser."""
-    model = load(GPT2).train()
+    """Forward and backward on a batch of one, with GPT-2's own dropout and without. No optimiser.
+
+    PyTorch does not fuse attention that has dropout.
+    """
+    model = load(GPT2)
     text = torch.randint(model.config.vocab_size, (1, tokens))
 
     def step(side: str, length: int = tokens) -> None:
@@ -91,7 +96,25 @@ def training(tokens: int, rounds: int) -> Iterator[Measurement]:
 
     for page_in in contenders(model, partial(step, length=8)).values():
         page_in()  # Weights are mapped lazily, and would count against the first to run.
-    yield measure("GPT-2 training step", tokens, model, step, rounds=rounds)
+    yield measure("GPT-2 training, dropout", tokens, model.train(), step, rounds=rounds)
+    yield measure("GPT-2 training, no dropout", tokens, model.eval(), step, rounds=rounds)
+
+
+@torch.inference_mode()
+def encoder(tokens: int, rounds: int) -> Iterator[Measurement]:
+    """A batch of full-length texts, and one padded from lengths between a quarter and all of it."""
+    model = AutoModel.from_pretrained(BERT, dtype=torch.float32).eval()
+    texts = torch.randint(model.config.vocab_size, (ENCODER_TEXTS, tokens))
+    lengths = torch.linspace(tokens, tokens / 4, ENCODER_TEXTS).ceil()
+
+    def encode(mask: torch.Tensor | None, side: str) -> None:
+        model(texts, attention_mask=mask)
+
+    for page_in in contenders(model, lambda side: model(texts[:1, :8])).values():
+        page_in()
+    for name, mask in (("full", None), ("padded", torch.arange(tokens) < lengths[:, None])):
+        title = f"BERT, {ENCODER_TEXTS} {name} texts"
+        yield measure(title, tokens, model, partial(encode, mask), rounds=rounds)
 
 
 @torch.inference_mode()
@@ -148,7 +171,7 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
-    parser.add_argument("--only", choices=["training", "inference"])
+    parser.add_argument("--only", choices=["training", "encoder", "inference"])
     parser.add_argument("--rounds", type=positive, default=3, help="timed turns (default: 3)")
     parser.add_argument("--shrink", type=positive, default=1, help="divide every length by this")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -164,7 +187,8 @@ def main() -> None:
     print("sdpa ({isa}) beside PyTorch {torch}, on {threads} CPU threads\n".format(**machine))
     print(ROW.format("workload", "stock", "ours", "speed-up", "stock peak", "our peak"))
     results = []
-    for suite, tokens in ((training, TRAINING_TOKENS), (inference, PROMPT_TOKENS)):
+    suites = {training: TRAINING_TOKENS, encoder: ENCODER_TOKENS, inference: PROMPT_TOKENS}
+    for suite, tokens in suites.items():
         if options.only in (None, suite.__name__):
             for result in suite(max(tokens // options.shrink, 2), options.rounds):
                 print(result, flush=True)

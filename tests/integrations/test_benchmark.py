@@ -30,7 +30,7 @@ def test_models_benchmark_writes_json(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["models", "--shrink=64", "--rounds=1", f"--json={path}"])
     models.main()
     results = json.loads(path.read_text())["results"]
-    assert [result["tokens"] for result in results] == [16, 64, 64]
+    assert [result["tokens"] for result in results] == [16, 16, 8, 8, 64, 64]
     for result in results:
         assert result["speed_up"] == result["seconds"]["stock"] / result["seconds"]["ours"]
     assert min(results[0]["peak_bytes"].values()) > 400 << 20  # GPT-2's gradients.

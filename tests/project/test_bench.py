@@ -32,6 +32,7 @@ def test_parts_write_json_and_tables(tmp_path):
     assert all(r["seconds"].keys() == {"sdpa", "pytorch"} for rs in saved.values() for r in rs)
     assert all(record["limit"] > 0 for record in saved["length"] + saved["decode"])
     assert "Geometric mean" in done.stdout
+    assert len(done.stderr.splitlines()) < 10, "a log must get no progress bars"
     assert (tmp_path / "report.md").read_text() in done.stdout
 
 
