@@ -33,15 +33,20 @@ inline GradientArguments read_gradient_arguments(StackReader& stack) {
           stack.take<Tensor>(), stack.take<Tensor>(),         stack.take<bool>()};
 }
 
+template <class Run>
+void run_kernel(Run run) {
+  try {
+    run();
+  } catch (const std::bad_alloc&) {
+    fail("out of memory: cannot allocate the kernel's scratch space");
+  }
+}
+
 template <class Params, size_t kCount>
 void launch_and_return(void (*launch)(const Params&, int32_t), const Params& params,
                        const Call& call, const std::array<Tensor, kCount>& results,
                        StableIValue* stack) {
-  try {
-    launch(params, call.device_index());
-  } catch (const std::bad_alloc&) {
-    fail("out of memory: cannot allocate the kernel's scratch space");
-  }
+  run_kernel([&] { launch(params, call.device_index()); });
   for (const Tensor& result : results) *stack++ = torch::stable::detail::from(result);
 }
 

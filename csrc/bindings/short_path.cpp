@@ -52,8 +52,10 @@ void short_forward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*resul
   if (const auto arguments = read_short_arguments(reader)) {
     ForwardParams params;
     out = Call(kCpuKernels, *arguments, params).allocate_out(params);
-    const auto statistics = scratch_statistics(params);
-    cpu::run_forward(params, torch_thread_pool());
+    run_kernel([&] {
+      const auto statistics = scratch_statistics(params);
+      cpu::run_forward(params, torch_thread_pool());
+    });
   }
   stack[0] = torch::stable::detail::from(out);
 }
@@ -65,7 +67,7 @@ void short_forward_for_backward(StableIValue* stack, uint64_t /*arguments*/, uin
     arguments->for_backward = arguments->wide_results = true;
     ForwardParams params;
     const auto outputs = Call(kCpuKernels, *arguments, params).allocate_outputs(params);
-    cpu::run_forward(params, torch_thread_pool());
+    run_kernel([&] { cpu::run_forward(params, torch_thread_pool()); });
     std::copy(outputs.begin(), outputs.end(), results.begin());
   }
   for (const OptionalTensor& result : results) *stack++ = torch::stable::detail::from(result);
@@ -80,7 +82,7 @@ void short_backward(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*resu
   arguments->for_backward = true;
   BackwardParams params;
   const auto gradients = Call(kCpuKernels, *arguments, params).allocate_gradients(given, params);
-  cpu::run_backward(params, torch_thread_pool());
+  run_kernel([&] { cpu::run_backward(params, torch_thread_pool()); });
   for (int i = 0; i < 3; ++i) stack[i] = torch::stable::detail::from(gradients[i]);
 }
 

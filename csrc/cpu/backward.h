@@ -84,6 +84,12 @@ class BackwardWorker {
                                          : Buffer<Real>(keys, kQueryTile);
   }
 
+  // Where values have a large mean, dP - delta is far smaller than dP, and keeps all its error.
+  // Summing dP in two halves takes a quarter off that.
+  int64_t value_stretch() const {
+    return std::clamp(ceil_div(params_.value_dim, 2), kStretch / 4, kStretch);
+  }
+
   Part key_part(const QueryBlock& block) const {
     return {(block.part.index + round_) % plan_.parts, plan_.parts};
   }
@@ -112,7 +118,7 @@ class BackwardWorker {
 
     products_.dot(weights, key_tile_.keys, query_tile.queries, patch);
     adjust_scores(params_, scores);
-    products_.dot(grads, key_tile_.values, query_tile.grad_out, patch);
+    products_.dot(grads, key_tile_.values, query_tile.grad_out, patch, value_stretch());
     differentiate_softmax(query_tile, patch, weights, grads);
     if (params_.grad_mask) add_to_mask_gradient<Real>(params_.grad_mask, grads, sequence_, patch);
     if (params_.softcap != 0) differentiate_softcap(patch, grads);
@@ -216,11 +222,11 @@ class BackwardWorker {
   }
 
   // In the order in which the widened products sum dP.
-  static Vector<Real> dot_like_products(Matrix<Real> out, const Rows& grad_out, int64_t lane) {
+  Vector<Real> dot_like_products(Matrix<Real> out, const Rows& grad_out, int64_t lane) const {
     Vector<Real> sum{};
-    for (int64_t first = 0; first < grad_out.dim; first += kStretch) {
+    for (int64_t first = 0; first < grad_out.dim; first += value_stretch()) {
       Vector<Real> stretch{};
-      for (int64_t d = first; d < smaller(first + kStretch, grad_out.dim); ++d) {
+      for (int64_t d = first; d < smaller(first + value_stretch(), grad_out.dim); ++d) {
         stretch += load(out[d]) * grad_out.column(d, lane);
       }
       sum += stretch;

@@ -97,7 +97,8 @@ class Products<BFloat16> {
     }
   }
 
-  void dot(Matrix<float> result, const Keys& keys, const Rows& rows, const Patch& patch) {
+  void dot(Matrix<float> result, const Keys& keys, const Rows& rows, const Patch& patch,
+           int64_t /* stretch */ = 0) {
     PairMultiplier::run(
         {result, keys.row_major.from(patch.keys.begin - keys.first_key),
          rows.transposed.from(0, patch.first_lane()), patch.keys.size(), patch.rows.size(),

@@ -76,11 +76,12 @@ class Products {
     });
   }
 
-  void dot(Matrix<Real> result, const Keys& keys, const Rows& rows, const Patch& patch) {
-    for (int64_t d = 0; d == 0 || d < keys.dim; d += kStretch) {
+  void dot(Matrix<Real> result, const Keys& keys, const Rows& rows, const Patch& patch,
+           int64_t stretch = kStretch) {
+    for (int64_t d = 0; d == 0 || d < keys.dim; d += stretch) {
       multiply<Left::kRowMajor, Real, Real>(
           {result, keys.of(patch).from(0, d), rows.transposed.from(d, patch.first_lane()),
-           patch.keys.size(), patch.rows.size(), smaller(kStretch, keys.dim - d),
+           patch.keys.size(), patch.rows.size(), smaller(stretch, keys.dim - d),
            d == 0 ? Update<Real>::overwrite() : Update<Real>::add()},
           prefetcher);
     }

@@ -1,20 +1,14 @@
 """From a caller's problem to the form that the operators take. All of it is differentiable."""
 
-import math
-
 import torch
 
 from sdpa._core.autocast import autocast_dtype, cast_inputs
 from sdpa._core.checks import check_inputs, check_options
 from sdpa._core.folding import Folded, Whole, fold
-from sdpa._core.problem import Problem, accumulation_dtype
+from sdpa._core.problem import Problem, accumulation_dtype, default_scale
 
 # Float32 arithmetic breaks down beyond this cap and its inverse, which act like any more extreme.
 _LARGEST_CAP = 2.0**100
-
-
-def default_scale(query: torch.Tensor) -> float:
-    return 1 / math.sqrt(query.shape[-1] or 1)
 
 
 def normalise(problem: Problem, may_split: bool = True) -> Folded:

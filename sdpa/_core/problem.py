@@ -1,5 +1,6 @@
 """The one description of attention that every entry point builds and every backend reads."""
 
+import math
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -17,6 +18,10 @@ _read_arguments = attrgetter(*NAMES)
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def default_scale(query: Tensor) -> float:
+    return 1 / math.sqrt(query.shape[-1] or 1)
 
 
 @dataclass(slots=True, eq=False)

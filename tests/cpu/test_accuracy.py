@@ -90,6 +90,18 @@ def test_options_against_the_unfused_formula(options, value_mean, dtype, isa):
         assert_within_twice(ours, unfused, 0, label)
 
 
+def test_values_with_a_large_mean_leave_a_margin(isa):
+    """Few keys share a row's weight, so the error of dP decides. Summed in one go, it gives 1.5."""
+    backend, ratios = Backend(isa, "cpu", complete=True), []
+    for _ in range(8):
+        query, key, value = qkv(200, 330, 64, F32)
+        inputs, grad_out = (query, key, value + 3), randn(*query.shape)
+        with backend.forced():
+            errors = errors_beside_unfused(backend, inputs, grad_out, **OPTIONS["alibi"])
+        ratios += [ours.norm() / theirs.norm() for name, ours, theirs in errors if name == "dK"]
+    assert sum(ratios) / len(ratios) < 1.25
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
 @pytest.mark.parametrize(("keys", "value_mean"), [(3000, 0), (32_768, 3)])
 def test_decode(keys, value_mean, dtype, isa):

@@ -11,8 +11,9 @@ from tests.support.operators import assert_matches, formula, forward, forward_an
 
 pytestmark = pytest.mark.usefixtures("isa")
 
-# Rows, and heads for each key head. The first two are read in place.
-GROUPS = [(1, 1), (3, 2), (1, 19), (5, 7), (15, 3)]
+# Rows, and heads for each key head. The first two are always read in place, and the last two
+# always packed. From 16 rows on, only long heads are decoded.
+GROUPS = [(1, 1), (3, 2), (1, 19), (5, 7), (19, 1), (31, 1), (15, 4), (23, 3)]
 each_group = pytest.mark.parametrize(("rows", "group"), GROUPS)
 
 
@@ -31,7 +32,9 @@ def test_every_option(rows, group, dtype, dim, value_dim):
     )
     options = {"softcap": 3.0, "alibi_slopes": torch.rand(1, heads, dtype=wide) / 50}
     window = {"window_left": 270, "window_right": 1, "bottom_right": True}
-    got = forward_and_backward(**tensors, **options, **window, needs_mask_grad=True)
+    got = forward_and_backward(
+        **tensors, **options, **window, needs_mask_grad=True, for_backward=True
+    )
     assert_matches(got, formula(**options, window=(270, 1), align="bottom_right"), **tensors)
 
 
@@ -49,6 +52,28 @@ def test_the_gradient_of_a_broadcast_mask(rows, group, shape):
 def test_any_layout(rows, group, layout):
     tensors = named(map(LAYOUTS[layout], qkv(rows, 150, 24, batch=2, heads=group, kv_heads=1)))
     assert_matches(forward_and_backward(**tensors), formula(), **tensors)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_every_head_dim_reads_nothing_past_its_rows(rows, dtype):
+    for dim in (*range(1, 34), 63, 65, 71, 129):
+        tensors = named(qkv(rows, 150, dim, dtype, heads=1))
+        fenced = {
+            name: torch.nn.functional.pad(tensor, (0, 3), value=math.nan)[..., :dim]
+            for name, tensor in tensors.items()
+        }
+        assert_matches(forward_and_backward(**fenced), formula(), **tensors)
+
+
+@pytest.mark.parametrize("rows", [2, 70, 300])
+@pytest.mark.parametrize("dtype", [F32, torch.float16], ids=str)
+@pytest.mark.parametrize("align", ["top_left", "bottom_right"])
+def test_keys_outside_every_window_get_zero_gradients(rows, dtype, align):
+    tensors = named(qkv(rows, 1500, dtype=dtype, heads=2, kv_heads=1))
+    window = {"window_left": 9, "window_right": 0, "bottom_right": align == "bottom_right"}
+    got = forward_and_backward(**tensors, **window)
+    assert_matches(got, formula(window=(9, 0), align=align), **tensors)
 
 
 @each_group
