@@ -293,12 +293,9 @@ void backward(const BackwardParams& params, const ThreadPool& pool) {
   const SharedSums<Accumulator<Operand>> shared(params, plan);
   auto workers = several<Worker>(plan.workers, params, plan, map, shared);
   for (int64_t round = 0; round < plan.parts; ++round) {
-    share_out_with_lookahead(
-        pool, plan.workers, plan.items(),
-        [&](int64_t worker, int64_t item, int64_t upcoming) {
-          workers[worker].differentiate(item, upcoming, round);
-        },
-        plan.outsized_items);
+    share_out(pool, plan.workers, plan.runs, [&](int64_t worker, int64_t item, int64_t upcoming) {
+      workers[worker].differentiate(item, upcoming, round);
+    });
   }
   if (params.sinks) shared.add_sink_gradients(params, plan);
 }

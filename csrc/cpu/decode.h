@@ -148,7 +148,7 @@ void decode(const ForwardParams& params, const ThreadPool& pool) {
   const DecodeState<Real> parts(part_rows, params.value_dim);
   auto workers = several<DecodeWorker<Real>>(plan.workers, params, plan, map, parts);
   share_out(pool, plan.workers, plan.runs,
-            [&](int64_t worker, int64_t item) { workers[worker].attend(item); });
+            [&](int64_t worker, int64_t item, int64_t) { workers[worker].attend(item); });
   if (!plan.any_split) return;
   share_out(pool, smaller(plan.workers, part_rows / kMergedRowsPerThread), items,
             [&](int64_t worker, int64_t item) { workers[worker].merge_splits(item); });

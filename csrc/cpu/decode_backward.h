@@ -197,8 +197,9 @@ void decode_backward(const BackwardParams& params, const ThreadPool& pool) {
   const BackwardPlan plan = plan_decode_backward(params, pool.threads);
   const SharedSums<Real> shared(params, plan);
   auto workers = several<DecodeBackwardWorker<Real>>(plan.workers, params, plan, map, shared);
-  share_out(pool, plan.workers, plan.runs,
-            [&](int64_t worker, int64_t item) { workers[worker].differentiate(plan.units[item]); });
+  share_out(pool, plan.workers, plan.runs, [&](int64_t worker, int64_t item, int64_t) {
+    workers[worker].differentiate(plan.units[item]);
+  });
   if (params.sinks) shared.add_sink_gradients(params, plan);
 }
 

@@ -156,11 +156,10 @@ void forward(const ForwardParams& params, const ThreadPool& pool) {
   const MaskMap<Accumulator<Operand>> map(params, pool);
   const ForwardPlan plan = plan_forward(params, pool.threads, Worker::tile_bytes(params));
   auto workers = several<Worker>(plan.workers, params, map, plan.block_tiles);
-  share_out_with_lookahead(
-      pool, plan.workers, plan.blocks.size(), [&](int64_t worker, int64_t block, int64_t upcoming) {
-        workers[worker].attend(plan.blocks[block],
-                               upcoming == kNoItem ? nullptr : &plan.blocks[upcoming]);
-      });
+  share_out(pool, plan.workers, plan.runs, [&](int64_t worker, int64_t block, int64_t upcoming) {
+    workers[worker].attend(plan.blocks[block],
+                           upcoming == kNoItem ? nullptr : &plan.blocks[upcoming]);
+  });
 }
 
 }  // namespace sdpa::cpu::SDPA_ISA

@@ -19,22 +19,23 @@ constexpr double kKeyCost = 6;
 constexpr double kWorkPerThread = 400e3;
 // With this many items each, the threads finish close together.
 constexpr int64_t kItemsPerThread = 4;
-// With fewer tiles to a block, packing keys costs more than leaving the L2 cache. With more, it is
-// a negligible share of the work.
+// Packing keys is a large share of a smaller block's work, and a negligible one of a larger's.
 constexpr int64_t kLeastBlockTiles = 4, kMaxBlockTiles = 8;
 
-int64_t l2_cache_bytes() {
-  constexpr int64_t kUsual = 512 << 10;
+// A block's scratch memory gets the L2 cache. Past a small one it streams in from L3, one panel at
+// a time, which is cheaper than packing the keys more often.
+int64_t block_bytes() {
+  constexpr int64_t kLeast = 1 << 20;
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  static const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (reported > 0) return reported;
+  static const int64_t l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  return larger(l2_bytes, kLeast);
+#else
+  return kLeast;
 #endif
-  return kUsual;
 }
 
 int64_t tiles_that_fit(int64_t tile_bytes) {
-  return std::clamp<int64_t>(l2_cache_bytes() / larger(tile_bytes, 1), kLeastBlockTiles,
-                             kMaxBlockTiles);
+  return std::clamp(block_bytes() / larger(tile_bytes, 1), kLeastBlockTiles, kMaxBlockTiles);
 }
 
 int64_t group_heads(const ForwardParams& params) {
@@ -83,29 +84,24 @@ void order_for_balance(std::vector<Item>& items, int64_t workers) {
   });
 }
 
-// Tiny items go in runs. Claiming each alone would take longer than doing it, and neighbours
-// write to the same cache lines.
-template <class Item>
-std::vector<Range> runs_of(const std::vector<Item>& items, int64_t workers) {
-  constexpr int64_t kRunsPerThread = 16;
-  const double limit = workers == 1 ? INFINITY : total_cost(items) / workers / kRunsPerThread;
-  std::vector<Range> runs;
-  double cost = 0;
-  for (int64_t item = 0; item < int64_t(items.size()); runs.back().end = ++item) {
-    cost += items[item].cost;
-    if (!runs.empty() && cost <= limit) continue;
-    runs.push_back({item, item});
-    cost = items[item].cost;
+// Neighbouring items are heads of the same tokens, whose rows share memory pages and cache lines.
+// One thread does them faster than several. Runs shrink with the work that is left, so the threads
+// still finish together. Each of `units` stands for `parts` equal items.
+template <class Unit>
+std::vector<Run> runs_of(const std::vector<Unit>& units, int64_t workers, int64_t parts = 1) {
+  const int64_t items = units.size() * parts;
+  if (workers == 1 && items > 0) return {{{0, items}, false}};
+  const auto cost_of = [&](int64_t item) { return units[item / parts].cost; };
+  std::vector<Run> runs;
+  double left = total_cost(units) * parts;
+  for (int64_t begin = 0, end = 0; begin < items; begin = end) {
+    const double limit = left / workers / kItemsPerThread;
+    double cost = cost_of(end++);
+    while (end < items && cost + cost_of(end) <= limit) cost += cost_of(end++);
+    left -= cost;
+    runs.push_back({{begin, end}, cost <= limit});
   }
   return runs;
-}
-
-// How many units dwarf the average one, as a ragged batch's longest sequences do.
-int64_t count_outsized(const std::vector<BackwardUnit>& units, double total_cost) {
-  constexpr double kOutsized = 2;
-  return std::count_if(units.begin(), units.end(), [&](const BackwardUnit& unit) {
-    return unit.cost * units.size() > kOutsized * total_cost;
-  });
 }
 
 // The time, in scores, that the slowest thread needs for all rounds.
@@ -200,7 +196,7 @@ ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t t
     const Sequence sequence(params, index);
     if (!is_decoded(params, sequence)) total_cost += params.heads * head_cost(sequence);
   }
-  ForwardPlan plan{useful_threads(params, total_cost, threads), 1, {}};
+  ForwardPlan plan{useful_threads(params, total_cost, threads), 1, {}, {}};
   const double cost_limit =
       plan.workers == 1 ? INFINITY : total_cost / plan.workers / kItemsPerThread;
 
@@ -224,6 +220,7 @@ ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t t
   }
   plan.workers = smaller(plan.workers, larger(plan.blocks.size(), 1));
   order_for_balance(plan.blocks, plan.workers);
+  plan.runs = runs_of(plan.blocks, plan.workers);
   return plan;
 }
 
@@ -234,7 +231,7 @@ BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_
   const double cost = total_cost(plan.units);
   plan.parts = best_part_count(params, plan.units, cost, plan.workers);
   plan.workers = smaller(plan.workers, plan.items());
-  plan.outsized_items = count_outsized(plan.units, cost) * plan.parts;
+  plan.runs = runs_of(plan.units, plan.workers, plan.parts);
   return plan;
 }
 

@@ -1,5 +1,5 @@
-// How each pass is cut into work items. Threads take items in order as they fall free, so the
-// costliest come first. No result depends on which thread takes which.
+// How each pass is cut into work items. Threads take runs of items in order as they fall free,
+// so the costliest come first. No result depends on which thread takes which.
 //
 // A *group* is a run of query heads that share both their key head and their value head. A *family*
 // is the shortest run that shares neither with any other head. The two differ only when keys and
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "common/sequence.h"
+#include "cpu/threads.h"
 #include "cpu/tiling.h"
 
 namespace sdpa::cpu {
@@ -82,9 +83,10 @@ struct QueryBlock {
 struct ForwardPlan {
   int64_t workers, block_tiles;
   std::vector<QueryBlock> blocks;
+  std::vector<Run> runs;
 };
 
-// tile_bytes is the scratch memory of one query tile; a block's must fit the L2 cache.
+// tile_bytes is the scratch memory of one query tile, which limits the size of a block.
 ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t tile_bytes);
 
 // Sequences and heads that share no gradient with any others: a family, widened along the
@@ -100,9 +102,8 @@ struct BackwardUnit {
 struct BackwardPlan {
   int64_t workers, block_tiles, group_heads, family_heads, parts;
   std::vector<BackwardUnit> units;
-  bool decodes = false;        // Which kind of sequence it covers.
-  int64_t outsized_items = 0;  // As share_out_with_lookahead takes it.
-  std::vector<Range> runs;     // Of decoded units, which a thread claims together.
+  bool decodes = false;  // Which kind of sequence it covers.
+  std::vector<Run> runs;
 
   // An item is one row part of one unit. Each of its groups has at least one block, perhaps empty.
   int64_t items() const { return units.size() * parts; }
@@ -132,7 +133,7 @@ struct DecodePlan {
   int64_t workers, group_heads;
   bool any_split;
   std::vector<DecodeItem> items;
-  std::vector<Range> runs;  // Of items, which a thread claims together.
+  std::vector<Run> runs;
 };
 
 DecodePlan plan_decode(const ForwardParams& params, int64_t threads);

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "common/range.h"
@@ -20,31 +21,21 @@ struct ThreadPool {
 
 constexpr int64_t kNoItem = -1;
 
-// Calls work(worker, item, upcoming) for every item in [0, items), which workers take in order as
-// they fall free. `upcoming` is the worker's next item, so that it can prefetch. It is kNoItem
-// where claiming early would upset the balance: near the end, and among the first `outsized_items`.
-// The work must not throw, so whatever a worker needs is allocated beforehand.
+// Calls work(worker, next) once on each worker, where next() gives it items of [0, items) in order
+// as it falls free, and then kNoItem. The work must not throw, so whatever a worker needs is
+// allocated beforehand.
 template <class Work>
-void share_out_with_lookahead(const ThreadPool& pool, int64_t workers, int64_t items,
-                              const Work& work, int64_t outsized_items = 0) {
-  constexpr int64_t kLateItemsPerWorker = 3;
-  const Range looking_ahead =
-      workers <= 1 ? Range{0, items}
-                   : Range{larger(workers, outsized_items), items - kLateItemsPerWorker * workers};
-  std::atomic<int64_t> next{workers <= 1 ? 1 : workers};
-  const auto claim = [&] {
-    const int64_t item = next.fetch_add(1, std::memory_order_relaxed);
-    return item < items ? item : kNoItem;
-  };
+void on_each_worker(const ThreadPool& pool, int64_t workers, int64_t items, const Work& work) {
+  std::atomic<int64_t> unclaimed{larger(workers, 1)};
   const auto drain = [&](int64_t worker) {
     const FlushDenormals flush;
     // The first items are the costliest, so each worker gets one before any claims a second.
-    for (int64_t item = worker < items ? worker : kNoItem; item != kNoItem;) {
-      const bool looks_ahead = looking_ahead.begin <= item && item < looking_ahead.end;
-      const int64_t upcoming = looks_ahead ? claim() : kNoItem;
-      work(worker, item, upcoming);
-      item = upcoming == kNoItem ? claim() : upcoming;
-    }
+    work(worker, [&, worker, is_first = true]() mutable {
+      const int64_t item = std::exchange(is_first, false)
+                               ? worker
+                               : unclaimed.fetch_add(1, std::memory_order_relaxed);
+      return item < items ? item : kNoItem;
+    });
   };
   if (workers <= 1) return drain(0);
   pool.run(
@@ -55,20 +46,39 @@ void share_out_with_lookahead(const ThreadPool& pool, int64_t workers, int64_t i
       &drain);
 }
 
-// The same for work(worker, item), without any early claims.
+// Calls work(worker, item) for every item in [0, items).
 template <class Work>
 void share_out(const ThreadPool& pool, int64_t workers, int64_t items, const Work& work) {
-  share_out_with_lookahead(
-      pool, workers, items, [&](int64_t worker, int64_t item, int64_t) { work(worker, item); },
-      items);
+  on_each_worker(pool, workers, items, [&](int64_t worker, auto next) {
+    for (int64_t item = next(); item != kNoItem; item = next()) work(worker, item);
+  });
 }
 
-// The same where a worker takes a whole run of items at a time.
+// Consecutive items that a worker claims together.
+struct Run {
+  Range items;
+  bool claims_early;  // Whether it may claim its next run before it starts the last item of this.
+};
+
+// Calls work(worker, item, upcoming) for every item of the runs. `upcoming` is the worker's next
+// item, so that it can prefetch, or kNoItem if that is not known yet.
 template <class Work>
-void share_out(const ThreadPool& pool, int64_t workers, const std::vector<Range>& runs,
+void share_out(const ThreadPool& pool, int64_t workers, const std::vector<Run>& runs,
                const Work& work) {
-  share_out(pool, workers, runs.size(), [&](int64_t worker, int64_t run) {
-    for (int64_t item = runs[run].begin; item < runs[run].end; ++item) work(worker, item);
+  on_each_worker(pool, workers, runs.size(), [&](int64_t worker, auto next) {
+    for (int64_t index = next(); index != kNoItem;) {
+      const auto [items, claims_early] = runs[index];
+      index = kNoItem;
+      for (int64_t item = items.begin; item < items.end; ++item) {
+        int64_t upcoming = item + 1;
+        if (upcoming == items.end) {
+          if (claims_early) index = next();
+          upcoming = index == kNoItem ? kNoItem : runs[index].items.begin;
+        }
+        work(worker, item, upcoming);
+      }
+      if (!claims_early) index = next();
+    }
   });
 }
 

@@ -5,10 +5,10 @@
 
 namespace sdpa::cpu {
 
-// Rows that are packed, and then scored, together. In float32 they fill one AVX-512 register tile.
+// Rows that are packed together: the widest panel, that of AVX-512. See panels.h.
 constexpr int64_t kQueryTile = 64;
 
-// Keys that are packed together. Their scores, and one operand beside them, stay in the L1 cache.
+// Keys that are packed together. A panel's scores for them stay in the L1 cache.
 constexpr int64_t kKeyTile = 128;
 
 // The grain at which hidden scores are skipped.

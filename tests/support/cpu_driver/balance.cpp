@@ -65,14 +65,14 @@ struct Timing {
   double elapsed = 0, busy = 0;
 
   template <class Cost>
-  void add_round(int64_t workers, int64_t items, int64_t outsized_items, Cost cost) {
+  void add_round(int64_t workers, const std::vector<Run>& runs, Cost cost) {
     std::vector<double> loads(workers);
     const auto work = [&](int64_t worker, int64_t item, int64_t) {
       const double time = kItemCost + cost(item);
       loads[worker] += time;
       if (workers > 1) Clocks::advance(worker, time);
     };
-    share_out_with_lookahead({workers, Clocks::run}, workers, items, work, outsized_items);
+    share_out({workers, Clocks::run}, workers, runs, work);
     elapsed += *std::max_element(loads.begin(), loads.end());
     busy += std::accumulate(loads.begin(), loads.end(), 0.0);
   }
@@ -104,7 +104,7 @@ double block_cost(const ForwardParams& params, const QueryBlock& block, Part key
 Timing time_forward(const BackwardParams& params, int64_t threads) {
   const ForwardPlan plan = plan_forward(params, threads, kTileBytes);
   Timing timing;
-  timing.add_round(plan.workers, plan.blocks.size(), 0,
+  timing.add_round(plan.workers, plan.runs,
                    [&](int64_t item) { return block_cost(params, plan.blocks[item], {}); });
   return timing;
 }
@@ -113,7 +113,7 @@ Timing time_backward(const BackwardParams& params, int64_t threads) {
   const BackwardPlan plan = plan_backward(params, threads, kTileBytes);
   Timing timing;
   for (int64_t round = 0; round < plan.parts; ++round) {
-    timing.add_round(plan.workers, plan.items(), plan.outsized_items, [&](int64_t item) {
+    timing.add_round(plan.workers, plan.runs, [&](int64_t item) {
       double cost = 0;
       for (std::optional block = plan.first_block(params, item); block;
            block = plan.next_block(params, item, *block)) {
@@ -128,8 +128,7 @@ Timing time_backward(const BackwardParams& params, int64_t threads) {
 Timing time_decode(const BackwardParams& params, int64_t threads) {
   const DecodePlan plan = plan_decode(params, threads);
   Timing timing;
-  const int64_t items = plan.items.size();
-  timing.add_round(plan.workers, items, items, [&](int64_t index) {
+  timing.add_round(plan.workers, plan.runs, [&](int64_t index) {
     const DecodeItem& item = plan.items[index];
     const int64_t rows = plan.group_heads * Sequence(params, item.sequence).rows;
     return rows * kRowCost + item.keys.size() * (kKeyCost + rows);
