@@ -70,7 +70,7 @@ def _tokens(tensor: Tensor) -> numpy.ndarray:
     return tensor.transpose(1, 2).flatten(2).contiguous().numpy()
 
 
-def _onnx_session(operator: str, feeds: dict[str, Any], outputs: list[str], **options: int) -> Any:
+def _onnx_session(operator: str, feeds: dict[str, Any], outputs: list[str], **options: Any) -> Any:
     """A session of one of ONNX Runtime's own operators. A feed of None is an omitted input."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime

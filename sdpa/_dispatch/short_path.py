@@ -131,4 +131,4 @@ class _ShortAttention(torch.autograd.Function):
 
 
 # `Function.apply` spends microseconds on `torch.func` transforms, which never come this way.
-_apply = super(torch.autograd.Function, _ShortAttention).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _ShortAttention).apply
