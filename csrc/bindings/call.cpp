@@ -255,7 +255,9 @@ std::array<Tensor, 5> Call::allocate_gradients(const GradientArguments& given,
                      value_.new_in_same_order(params.value_dim, result_dtype_), mask_gradient(),
                      query_.new_contiguous({arguments_.sinks ? params.heads : 0}, wide_dtype_)};
   const auto& [grad_query, grad_key, grad_value, grad_mask, grad_sinks] = results;
-  params.key_gradients_are_zero = !owns_all_keys_ || params.heads == 0 || sees_few_keys(params);
+  const bool on_cpu = query_.device_type == aoti_torch_device_type_cpu();
+  params.key_gradients_are_zero =
+      !owns_all_keys_ || params.heads == 0 || (on_cpu && sees_few_keys(params));
   params.grad_query = writable(grad_query, 4, !owns_all_rows_);
   params.grad_key = writable(grad_key, 4, params.key_gradients_are_zero);
   params.grad_value = writable(grad_value, 4, params.key_gradients_are_zero);
