@@ -41,7 +41,7 @@ bool spans(const int32_t* offsets, int64_t sequences, int64_t total) {
   return offsets[0] == 0 && offsets[sequences] == total;
 }
 
-// Then most of dK and dV is zeros, which one sweep writes faster than a kernel does head by head.
+// If so, most of dK and dV is zeros, which one sweep writes faster than a kernel does head by head.
 bool sees_few_keys(const ForwardParams& params) {
   const SequenceTables& tables = params.tables;
   if (tables.cu_seqlens_q || tables.cu_seqlens_k || tables.key_starts || tables.key_ends)

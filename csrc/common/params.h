@@ -93,7 +93,7 @@ struct BackwardParams : ForwardParams {
   TensorView grad_out, grad_lse;
   TensorView grad_query, grad_key, grad_value;
   TensorView grad_mask, grad_sinks;     // Zero on entry, in the accumulation type; may be null.
-  bool key_gradients_are_zero = false;  // Whether dK and dV are, on entry.
+  bool key_gradients_are_zero = false;  // On entry, so unseen keys need not be written.
   bool deterministic = false;
 };
 

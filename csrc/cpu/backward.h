@@ -78,7 +78,7 @@ class BackwardWorker {
   }
 
  private:
-  // One panel of it is walked down at a time, unless that is all of it.
+  // Keys by rows. A panel that is narrower than the buffer walks down its columns.
   static Buffer<Real> score_buffer(int64_t keys) {
     return kPanelRows<Real> < kQueryTile ? Buffer<Real>::for_column_walks(keys, kQueryTile)
                                          : Buffer<Real>(keys, kQueryTile);

@@ -97,7 +97,7 @@ class DecodeWorker {
     for (int64_t row = 0; row < group_.rows; ++row) {
       store(state_.lane_sums(row), Vector<Real>{state_.row_sum(row)});  // All in lane 0.
     }
-    group_.sweep(all_keys, [this](const auto& keys, const auto& values, Range range) {
+    group_.sweep(all_keys, [&](const auto& keys, const auto& values, Range range) {
       absorb(keys, values, range);
     });
     for (int64_t row = 0; row < group_.rows; ++row)

@@ -57,15 +57,15 @@ void sum_over_keys(Matrix<Real> sums, Matrix<Real> weights, const Real* rescale,
 // Of two rows. It rounds as `dot` does.
 template <class Real>
 Real dot_in_order(const Real* a, const Real* b, int64_t dim) {
-  Vector<Real> sum{};
+  Real sum = 0;
   for (int64_t first = 0; first < dim; first += kStretch) {
-    Vector<Real> stretch{};
+    Real stretch = 0;
     for (int64_t d = first; d < smaller(first + kStretch, dim); ++d) {
-      stretch = multiply_add(splat(a[d]), splat(b[d]), stretch);
+      stretch = multiply_add(a[d], b[d], stretch);
     }
     sum += stretch;
   }
-  return sum[0];
+  return sum;
 }
 
 }  // namespace sdpa::cpu::SDPA_ISA

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, is_inference_mode_enabled
 from torch.compiler import is_dynamo_compiling
+from torch.func import debug_unwrap
 from torch.overrides import has_torch_function_unary
 
 from sdpa._backends.cpu import CPU
-from sdpa._compat.autograd import checkpoint_hook
 from sdpa._compat.modes import (
     has_dispatch_mode,
     is_profiling,
@@ -74,12 +74,16 @@ def try_short_path(
     arguments = (
         query, key, value, mask, scale, grouped, window_right, window_left, bottom_right, softcap,
     )  # fmt: skip
+    trains = (query.requires_grad or key.requires_grad or value.requires_grad) and is_grad_enabled()
+    if trains and not (may_train and _can_be_saved(arguments[:4])):
+        return None
     try:
-        if (query.requires_grad or key.requires_grad or value.requires_grad) and is_grad_enabled():
-            return _try_training(arguments) if may_train else None
-        return _forward(*arguments)
+        if not trains:
+            return _forward(*arguments)
+        results = _forward_for_backward(*arguments)
     except RuntimeError:
         return None  # The ordinary way serves the call, or words the error.
+    return None if results[0] is None else _apply(query, key, value, arguments, results)
 
 
 def _is_watched(tensor: Tensor) -> bool:
@@ -96,13 +100,12 @@ def _is_watched(tensor: Tensor) -> bool:
     )
 
 
-def _try_training(arguments: tuple[Any, ...]) -> Tensor | None:
-    """Raises `RuntimeError` for a tensor made in inference mode, which autograd cannot save."""
-    # A checkpoint may recompute under other modes, and must then save the same tensors.
-    if checkpoint_hook() is not None or is_inference_mode_enabled():
-        return None
-    results = _forward_for_backward(*arguments)
-    return None if results[0] is None else _apply(*arguments[:3], arguments, results)
+def _can_be_saved(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Not so in inference mode, nor if one was made there or has escaped from a transform."""
+    for tensor in tensors:
+        if tensor is not None and (tensor.is_inference() or debug_unwrap(tensor) is not tensor):
+            return False
+    return not is_inference_mode_enabled()
 
 
 class _ShortAttention(torch.autograd.Function):
@@ -111,21 +114,23 @@ class _ShortAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, _key: Tensor, _value: Tensor, *call: Any) -> Tensor:
         arguments, results = call
+        # The ordinary way saves the same, so a checkpoint may recompute by either.
         ctx.save_for_backward(*results, *arguments[:4])
         ctx.scalars, out = arguments[4:], results[0]
         return out if out.dtype is query.dtype else out.to(query.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Any) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         if not (_is_watched(grad_out) or is_grad_enabled()):
-            return *_backward(grad_out, *saved, *ctx.scalars), None, None
+            grads = _backward(grad_out, *saved, *ctx.scalars)
+            return tuple([grads[at] if is_needed else None for at, is_needed in enumerate(needs)])
         *results, query, key, value, mask = saved
         scale, _, right, left, bottom_right, softcap = ctx.scalars
         scale = default_scale(query) if scale is None else scale
         problem = Problem(query, key, value, scale, mask, left, right, bottom_right)
         problem.softcap, problem.for_backward = softcap, True
-        wanted = [*ctx.needs_input_grad[:3], *[False] * (len(DIFFERENTIABLE) - 3)]
+        wanted = [*needs[:3], *[False] * (len(DIFFERENTIABLE) - 3)]
         grads = gradients(CPU.operators, problem, Upstream(grad_out, None, *results), wanted)
         return *grads[:3], None, None
 

@@ -90,6 +90,16 @@ def test_options_against_the_unfused_formula(options, value_mean, dtype, isa):
         assert_within_twice(ours, unfused, 0, label)
 
 
+@pytest.mark.parametrize("rows", [3, 31, 70])
+@pytest.mark.parametrize("dim", [24, 64, 200])
+def test_a_lone_key_gives_the_query_no_gradient(rows, dim, isa):
+    """dP and delta must cancel exactly, so both must be summed in the same order."""
+    query, key, value = map(leaf, qkv(rows, 1, dim))
+    with sdpa.backend("cpu"):
+        out = sdpa.attention(query, key, value)
+    assert not torch.autograd.grad(out, query, torch.randn_like(out))[0].any()
+
+
 def test_values_with_a_large_mean_leave_a_margin(isa):
     """Few keys share a row's weight, so the error of dP decides. Summed in one go, it gives 1.5."""
     backend, ratios = Backend(isa, "cpu", complete=True), []

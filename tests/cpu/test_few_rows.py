@@ -56,7 +56,7 @@ def test_any_layout(rows, group, layout):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rows", [1, 2, 4])
-def test_every_head_dim_reads_nothing_past_its_rows(rows, dtype):
+def test_every_head_dim_ignores_what_follows_its_rows(rows, dtype):
     for dim in (*range(1, 34), 63, 65, 71, 129):
         tensors = named(qkv(rows, 150, dim, dtype, heads=1))
         fenced = {

@@ -153,6 +153,25 @@ for calls in (1000, 10_000):
 """
 
 
+AT_THE_EDGE_OF_MEMORY = """
+import ctypes, itertools, mmap
+pages = torch.frombuffer(mmap.mmap(-1, 17 * mmap.PAGESIZE), dtype=torch.uint8)
+readable = pages[: -mmap.PAGESIZE]
+fence = ctypes.c_void_p(readable.data_ptr() + len(readable))
+assert ctypes.CDLL(None).mprotect(fence, mmap.PAGESIZE, 0) == 0
+
+dtypes = torch.float32, torch.float16, torch.float64
+for isa, dtype in itertools.product(sdpa._C.cpu_isas(), dtypes):
+    sdpa._C.select_cpu_isa(isa)
+    for rows, dim in itertools.product((1, 2, 4, 15, 70), (1, 5, 12, 20, 67)):
+        edge = readable.view(dtype)[-70 * dim :].view(1, 1, 70, dim).normal_().requires_grad_()
+        with sdpa.backend("cpu"):
+            out = sdpa.attention(edge[:, :, -rows:], edge, edge)
+        assert torch.autograd.grad(out, edge, edge[:, :, -rows:])[0].isfinite().all()
+print("survived")
+"""
+
+
 def lines_printed_by(script, request):
     command = [sys.executable, "-c", PRELUDE + script]
     return subprocess.check_output(command, cwd=request.config.rootpath, text=True).splitlines()
@@ -163,6 +182,11 @@ def test_backward_short_of_scratch_raises_and_can_be_retried(request):
     failure, retry = lines_printed_by(BACKWARD_SHORT_OF_MEMORY, request)
     assert failure.endswith("cannot allocate the kernel's scratch space None")
     assert retry == "True"
+
+
+@on_linux
+def test_nothing_past_the_last_row_is_read(request):
+    assert lines_printed_by(AT_THE_EDGE_OF_MEMORY, request) == ["survived"]
 
 
 @on_linux

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa
@@ -18,6 +19,7 @@ from tests.support.compare import BF16, DTYPES, assert_close, leaf, randn
 from tests.support.inputs import LAYOUTS, qkv
 
 FORWARD = torch.ops.sdpa.attention_forward.default
+WATCHERS = [nullcontext, partial(FlopCounterMode, display=False)]
 OPTIONS = [
     {},
     {"causal": True, "scale": -0.3},
@@ -131,7 +133,7 @@ def test_any_input_gets_its_gradient(index):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rows", [0, 3, 70])
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize("watcher", [nullcontext, partial(FlopCounterMode, display=False)])
+@pytest.mark.parametrize("watcher", WATCHERS)
 def test_both_paths_give_the_same_gradients(monkeypatch, dtype, rows, options, watcher):
     """A mode that begins after forward sees the public backward operator."""
     forwards, backwards = (spy_on(monkeypatch, f) for f in ("_forward_for_backward", "_backward"))
@@ -155,10 +157,74 @@ def test_its_backward_can_be_differentiated(monkeypatch, options):
     assert forwards
 
 
+@pytest.mark.parametrize("rows", [16, 31])
+@pytest.mark.parametrize("watcher", WATCHERS)
+def test_backward_takes_the_kernel_that_forward_took(rows, watcher):
+    """One key has all the weight, and one bit of its score is far more than `exp` can take."""
+    query, key, value = qkv(rows, 200, 64, heads=1)
+    out = sdpa.attention(query * 1e6, key * 1e6, value.requires_grad_())
+    with watcher():
+        (grad,) = torch.autograd.grad(out.sum(), value)
+    assert_close(grad.sum(2), torch.full_like(grad.sum(2), rows))
+
+
+def test_only_wanted_gradients_are_returned():
+    query, key, value = qkv(3, 9)
+    out, seen = sdpa.attention(query, key, leaf(value)), []
+    out.grad_fn.register_hook(lambda grads, _: seen.extend(grad is not None for grad in grads))
+    out.sum().backward()
+    assert seen == [False, False, True]
+
+
+def test_the_error_of_a_saving_hook_is_not_retried():
+    errors = [RuntimeError("disk full")]
+
+    def pack(tensor):
+        if errors:
+            raise errors.pop()
+        return tensor.detach()
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    with hooks, pytest.raises(RuntimeError, match="disk full"):
+        sdpa.attention(*map(leaf, qkv(3, 9)))
+
+
+def test_tensors_that_autograd_cannot_save_go_the_ordinary_way(monkeypatch):
+    forwards, escaped = spy_on(monkeypatch, "_forward_for_backward"), []
+    query, key, value = map(leaf, qkv(3, 9))
+    with torch.inference_mode():
+        mask = randn(1, 1, 3, 9)
+    torch.func.grad(lambda tensor: (escaped.append(tensor * 1), tensor.sum())[1])(query)
+    for out in (
+        sdpa.attention(escaped[0], key, value),
+        sdpa.attention(query, key, value, mask=mask),
+    ):
+        assert torch.autograd.grad(out.square().sum(), query)[0].any()
+    assert not forwards
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+def test_a_checkpoint_may_recompute_the_ordinary_way(monkeypatch, dtype):
+    forwards = spy_on(monkeypatch, "_forward_for_backward")
+    query, key, value = inputs = [leaf(each) for each in qkv(3, 9, 8, dtype, batch=1, heads=2)]
+    mask = (torch.arange(9) > 2).expand(2, 2, 3, 9)
+
+    def attend(*inputs):
+        return sdpa.attention(*(each.expand(2, -1, -1, -1) for each in inputs), mask=mask).square()
+
+    out = checkpoint(attend, query, key, value, use_reentrant=False)
+    with FlopCounterMode(display=False):
+        grads = torch.autograd.grad(out.sum(), inputs)
+    assert len(forwards) == 1
+    assert all(map(torch.equal, grads, torch.autograd.grad(attend(*inputs).sum(), inputs)))
+
+
 def test_routed_training_takes_it_only_where_pytorch_saves_the_inputs(monkeypatch):
     forwards = spy_on(monkeypatch, "_forward_for_backward")
     with sdpa.activate():
         torch.nn.functional.scaled_dot_product_attention(*map(leaf, qkv(3, 9, value_dim=5)))
+        visible = torch.ones(1, 1, 3, 9, dtype=torch.bool)
+        torch.nn.functional.scaled_dot_product_attention(*map(leaf, qkv(3, 9)), visible)
         assert not forwards
         torch.nn.functional.scaled_dot_product_attention(*map(leaf, qkv(3, 9)))
     assert len(forwards) == 1
