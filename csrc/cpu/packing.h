@@ -111,6 +111,16 @@ SDPA_INLINE void for_each_square_of(int64_t rows, int64_t columns, int64_t strid
   }
 }
 
+// Asks for the square below this one. The hardware does not foresee a walk along several rows at
+// once, and with few keys the products are too short for prefetcher.h to have fetched them.
+template <class Real, class Element>
+SDPA_INLINE void request_next_square(Matrix<Element> matrix, int64_t row, int64_t column) {
+  if (column * sizeof(Element) % kCacheLine != 0) return;
+  SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
+    __builtin_prefetch(matrix[row + kLanes<Real> + i] + column);
+  }
+}
+
 // to[column][row] = factor * from[row][column], padded with zeros to whole vectors. The target is a
 // Matrix or Panels.
 template <class Real, class Target>
@@ -123,6 +133,7 @@ void pack_transposed(const Target& to, const TensorRows& from, Real factor = 1) 
                                Vector<Real> square[kLanes<Real>];
                                load_transposed<Real>(square, source.from(row, column * stride),
                                                      stride, rows, columns);
+                               request_next_square<Real>(source, row, column * stride);
                                const Matrix<Real> corner = to.from(column, row);
                                SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
                                  if (i < columns) store(corner[i], factor * square[i]);
@@ -180,6 +191,7 @@ void unpack_transposed(const TensorRows& to, const Panels<Real>& from, const Rea
         [&](int64_t row, int64_t rows, int64_t column, int64_t, int64_t columns) SDPA_INLINED {
           Vector<Real> square[kLanes<Real>];
           load_transposed<Real>(square, from.from(column, row), 1, columns, kLanes<Real>);
+          request_next_square<Real>(target, row, column);
           SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
             if (i < rows)
               store_some(target[row + i] + column, factors[row + i] * square[i], columns);

@@ -17,6 +17,7 @@ def _assume_so() -> bool:
 has_dispatch_mode = optional("torch:_C._len_torch_dispatch_stack", _assume_so)
 is_profiling = optional("torch:_C._autograd._profiler_enabled", _assume_so)
 is_tracing = optional("torch:_C._is_tracing", torch.jit.is_tracing)
+may_autocast = optional("torch:_C._is_any_autocast_enabled", _assume_so)
 may_be_transformed = optional("torch:_C._are_functorch_transforms_active", _assume_so)
 # Unlike `record_function`, this is no operator, so no tracer records it.
 profiler_range = optional("torch:_C._profiler._RecordFunctionFast", nullcontext)

@@ -18,6 +18,7 @@ from sdpa._compat.modes import (
     has_dispatch_mode,
     is_profiling,
     is_tracing,
+    may_autocast,
     may_be_transformed,
     may_have_tangents,
 )
@@ -65,7 +66,7 @@ def try_short_path(
         or type(softcap) is not float
         or not (type(dropout_p) in _NUMBERS and dropout_p == 0)
         or (mask is not None and mask.requires_grad and is_grad_enabled())
-        or is_autocast_enabled("cpu")
+        or (may_autocast() and is_autocast_enabled("cpu"))
         or tally.current is not None
         or (forcing.latest_log is not None and forcing.forced_name() not in (None, "cpu"))
         or (CPU.left_to_torch and query.dtype in CPU.left_to_torch)
@@ -88,7 +89,7 @@ def try_short_path(
 
 def _is_watched(tensor: Tensor) -> bool:
     """Whether a tracer, mode, transform or subclass would see an operator called on `tensor`."""
-    return bool(
+    return (
         is_dynamo_compiling()
         or type(tensor) is not Tensor
         or may_be_transformed()
