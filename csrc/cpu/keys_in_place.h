@@ -22,7 +22,13 @@ struct RowsInPlace {
         : next_(step.rows + step.count),
           row_bytes_(step.dim * sizeof(Element)),
           rows_(step.prefetches ? step.count : 0),
-          calls_(calls) {}
+          calls_(calls) {
+      // One line of each page further on, so that its address is translated in good time.
+      constexpr int64_t kPageBytes = 4096, kPagesAhead = 4;
+      const char* far = reinterpret_cast<const char*>(*next_) + kPagesAhead * kPageBytes;
+      for (int64_t at = 0; at < step.count * row_bytes_; at += kPageBytes)
+        __builtin_prefetch(far + at);
+    }
 
     SDPA_INLINE void advance() {
       for (owed_ += rows_; owed_ >= calls_; owed_ -= calls_, ++next_) {
@@ -50,9 +56,10 @@ template <class Element>
 class TileInPlace {
  public:
   // Rows past the tile's end are only prefetched, or scored and then hidden.
-  TileInPlace(const KeyRows& tile, Range upcoming, int64_t step) : dim_(tile.columns) {
+  TileInPlace(const KeyRows& tile, Range upcoming, int64_t step, bool streams)
+      : dim_(tile.columns) {
     // Rows that follow this closely are read at a pace that the hardware's prefetcher keeps.
-    prefetches_ = tile.tensor.row_stride * int64_t{sizeof(Element)} >= 2 * kCacheLine;
+    prefetches_ = !streams && tile.tensor.row_stride * int64_t{sizeof(Element)} >= 2 * kCacheLine;
     int64_t count = 0;
     const auto add = [&](const TensorRows& run, int64_t) {
       const Matrix<Element> source = run.as<Element>();

@@ -29,7 +29,8 @@ class RowGroup {
   int64_t most_rows() const { return heads_ * smaller(params_.max_rows, kMaxDecodeRows); }
   int64_t capacity() const { return round_up(most_rows(), kDecodeRowTile<Real>); }
   int64_t most_keys() const {
-    const int64_t step = packs(most_rows()) ? kKeyTile : step_in_place(most_rows());
+    const int64_t step =
+        packs(most_rows()) || streams(heads_) ? kKeyTile : step_in_place(most_rows());
     return smaller(step, round_up(params_.max_keys + 1, kLeastDecodeStep));
   }
 
@@ -92,8 +93,18 @@ class RowGroup {
   Prefetcher prefetcher;
 
  private:
+  // A lone row leaves the core idle, so keys that lie in one piece stream in best in long steps,
+  // under the hardware's own prefetcher. This has not been timed with AVX-512.
+  bool streams(int64_t folded_rows) const {
+    const TensorView &key = params_.key, &value = params_.value;
+    return kVectorBytes < 64 && folded_rows == 1 && !params_.tables.block_table &&
+           element_bytes(key.dtype) == sizeof(Real) && key.row_stride == params_.key_dim &&
+           value.row_stride == params_.value_dim;
+  }
+
   // Enough keys to spread the cost of a step, and few enough to keep memory busy through it.
   int64_t step_in_place(int64_t folded_rows) const {
+    if (streams(folded_rows)) return kKeyTile;
     const int64_t key_bytes =
         larger(params_.key_dim, params_.value_dim) * element_bytes(params_.key.dtype);
     const int64_t step_bytes =
@@ -130,10 +141,10 @@ class RowGroup {
     const int64_t size = step_in_place(rows);
     for (Range tile = next_tile(all_keys, kDecodeKeyTile); !tile.empty();) {
       const Range upcoming = next_tile({tile.end, all_keys.end}, kDecodeKeyTile);
-      const TileInPlace<Element> keys(key_rows(params_, sequence, first_head, tile), upcoming,
-                                      size);
+      const TileInPlace<Element> keys(key_rows(params_, sequence, first_head, tile), upcoming, size,
+                                      streams(rows));
       const TileInPlace<Element> values(value_rows(params_, sequence, first_head, tile), upcoming,
-                                        size);
+                                        size, streams(rows));
       for (int64_t first = 0; first < tile.size(); first += size) {
         const Range step{first, smaller(first + size, tile.size())};
         visit(keys.step(step), values.step(step), step.shifted(tile.begin));
