@@ -2,13 +2,17 @@
 // times, so they are read where they lie, in their own dtype, with vectors along the head dim.
 //
 // Memory is the limit, and stays busy only if asked at an even pace. So the products alternate in
-// short steps, and each of their register tiles prefetches its share of the next step.
+// short steps, and prefetch the next step as they go.
 #pragma once
 
 #include "cpu/packing.h"
 #include "cpu/tiling.h"
 
 namespace sdpa::cpu::SDPA_ISA {
+
+// Where a vector fills a cache line, the most even pace is a prefetch with every load. With
+// narrower vectors that would ask for each line several times, so register tiles take shares.
+constexpr bool kLoadsPrefetch = kVectorBytes >= kCacheLine;
 
 // One step's keys or values, by address, which hides any paging. The next step's follow them.
 template <class Element>
@@ -23,6 +27,7 @@ struct RowsInPlace {
           row_bytes_(step.dim * sizeof(Element)),
           rows_(step.prefetches ? step.count : 0),
           calls_(calls) {
+      if constexpr (kLoadsPrefetch) return;
       // One line of each page further on, so that its address is translated in good time.
       constexpr int64_t kPageBytes = 4096, kPagesAhead = 4;
       const char* far = reinterpret_cast<const char*>(*next_) + kPagesAhead * kPageBytes;
@@ -31,6 +36,7 @@ struct RowsInPlace {
     }
 
     SDPA_INLINE void advance() {
+      if constexpr (kLoadsPrefetch) return;
       for (owed_ += rows_; owed_ >= calls_; owed_ -= calls_, ++next_) {
         const char* row = reinterpret_cast<const char*>(*next_);
         for (int64_t at = 0; at < row_bytes_; at += kCacheLine) __builtin_prefetch(row + at);
@@ -41,6 +47,11 @@ struct RowsInPlace {
     const Element* const* next_;
     int64_t row_bytes_, rows_, calls_, owed_ = 0;
   };
+
+  SDPA_INLINE Vector<Real> load_whole(int64_t key, int64_t column) const {
+    if constexpr (kLoadsPrefetch) __builtin_prefetch(rows[key + kLeastDecodeStep] + column);
+    return load(rows[key] + column);
+  }
 
   // The last vector of a row, where that is not whole.
   SDPA_INLINE Vector<Real> load_ragged(int64_t key, int64_t column) const {
@@ -71,7 +82,8 @@ class TileInPlace {
     KeyRows ahead = tile;
     ahead.keys = upcoming.intersect({0, upcoming.begin + step});
     ahead.for_each_run(add);
-    std::fill(rows_ + count, rows_ + tile.keys.size() + step, rows_[count - 1]);
+    std::fill(rows_ + count, rows_ + round_up(tile.keys.size(), kLeastDecodeStep) + step,
+              rows_[count - 1]);
   }
 
   RowsInPlace<Element> step(Range places) const {
@@ -106,7 +118,8 @@ SDPA_INLINE void for_each_row_tile(int64_t rows, Visit visit) {
 template <int kRows, class Real, class Element>
 SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
                                      const RowsInPlace<Element> keys, int64_t first_key) {
-  constexpr int kWidth = kLanes<Real>, kKeys = kWidth / kRows, kKeysAtOnce = smaller(kKeys, 8);
+  constexpr int kWidth = kLanes<Real>, kKeys = kWidth / kRows;
+  constexpr int kKeysAtOnce = smaller(kKeys, kLoadsPrefetch ? 4 : 8);
   Vector<Real> sums[kWidth] = {};
   SDPA_UNROLL for (int batch = 0; batch < kKeys; batch += kKeysAtOnce) {
     const auto add_products = [&](int64_t column, auto load_key) SDPA_INLINED {
@@ -121,7 +134,7 @@ SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
     };
     int64_t column = 0;
     for (; column + kWidth <= keys.dim; column += kWidth) {
-      add_products(column, [&](int64_t key) SDPA_INLINED { return load(keys.rows[key] + column); });
+      add_products(column, [&](int64_t key) SDPA_INLINED { return keys.load_whole(key, column); });
     }
     if (column < keys.dim) {
       add_products(column, [&](int64_t key) SDPA_INLINED { return keys.load_ragged(key, column); });
@@ -195,7 +208,7 @@ struct WeightedSum {
       SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
         const int64_t at = column + v * kLanes<Real>;
         const bool is_ragged = kEndsRagged && v == kVectors - 1;
-        value[v] = is_ragged ? values.load_ragged(key, at) : load(values.rows[key] + at);
+        value[v] = is_ragged ? values.load_ragged(key, at) : values.load_whole(key, at);
       }
       SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
         const Vector<Real> weight = splat(weights[first_row + row][key]);

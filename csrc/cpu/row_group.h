@@ -94,10 +94,10 @@ class RowGroup {
 
  private:
   // A lone row leaves the core idle, so keys that lie in one piece stream in best in long steps,
-  // under the hardware's own prefetcher. This has not been timed with AVX-512.
+  // which the hardware's own prefetcher follows.
   bool streams(int64_t folded_rows) const {
     const TensorView &key = params_.key, &value = params_.value;
-    return kVectorBytes < 64 && folded_rows == 1 && !params_.tables.block_table &&
+    return folded_rows == 1 && !params_.tables.block_table &&
            element_bytes(key.dtype) == sizeof(Real) && key.row_stride == params_.key_dim &&
            value.row_stride == params_.value_dim;
   }
@@ -105,6 +105,7 @@ class RowGroup {
   // Enough keys to spread the cost of a step, and few enough to keep memory busy through it.
   int64_t step_in_place(int64_t folded_rows) const {
     if (streams(folded_rows)) return kKeyTile;
+    if constexpr (kLoadsPrefetch) return kLeastDecodeStep;
     const int64_t key_bytes =
         larger(params_.key_dim, params_.value_dim) * element_bytes(params_.key.dtype);
     const int64_t step_bytes =

@@ -23,8 +23,8 @@ constexpr int64_t kMaxDecodeRows = 31;
 constexpr int64_t kLeastRowsToPack = 16, kRowsAlwaysPacked = 48;
 
 // Decode looks up the addresses of a tile of keys at once, and then goes through it in steps.
-// A step takes about this many bytes of keys for each register tile of rows, but no fewer keys than
-// the widest vector has lanes.
+// A step takes at least as many keys as the widest vector has lanes. With narrower vectors, it
+// takes about this many bytes of keys for each register tile of rows.
 constexpr int64_t kDecodeKeyTile = 256;
 constexpr int64_t kDecodeStepBytes = 4096;
 constexpr int64_t kLeastDecodeStep = 16;
