@@ -55,6 +55,12 @@ struct RowsInPlace {
 
   // The last vector of a row, where that is not whole.
   SDPA_INLINE Vector<Real> load_ragged(int64_t key, int64_t column) const {
+    if constexpr (kLoadsPrefetch) {
+      // Such rows straddle cache lines, so the load may end in a line that no other begins in.
+      const char* next = reinterpret_cast<const char*>(rows[key + kLeastDecodeStep] + column);
+      __builtin_prefetch(next);
+      __builtin_prefetch(next + PartialBytes::span((dim - column) * sizeof(Element)) - 1);
+    }
     return load_first<Real>(rows[key] + column, dim - column);
   }
 

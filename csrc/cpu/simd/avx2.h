@@ -19,6 +19,7 @@ using WideWords = Pack<uint64_t, kVectorBytes>;
 // Masks select whole words. They serve loads alone, since AMD CPUs are slow at masked stores.
 struct PartialBytes : CopiedBytes<kVectorBytes> {
   using Bytes = Pack<uint8_t, kVectorBytes>;
+  static SDPA_INLINE int64_t span(int64_t count) { return count % 4 ? count : kVectorBytes; }
   static SDPA_INLINE Bytes load(const void* from, int64_t count) {
     if (count % 4) return CopiedBytes::load(from, count);
     const Pack<int32_t, kVectorBytes> offsets{0, 4, 8, 12, 16, 20, 24, 28};

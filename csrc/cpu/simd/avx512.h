@@ -44,15 +44,19 @@ SDPA_INLINE void store_halves(Half* to, Floats values) {
   write_unaligned(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
 }
 
-// For counts below 64.
+// For counts below 64. A masked access waits for every cache line that it spans, even one whose
+// bytes are all masked off, so short ones use half a vector.
 struct PartialBytes {
   using Bytes = Pack<uint8_t, kVectorBytes>;
   static SDPA_INLINE __mmask64 first(int64_t count) { return (uint64_t{1} << count) - 1; }
+  static SDPA_INLINE int64_t span(int64_t count) { return count > 32 ? 64 : 32; }
   static SDPA_INLINE Bytes load(const void* from, int64_t count) {
-    return (Bytes)_mm512_maskz_loadu_epi8(first(count), from);
+    if (span(count) == 64) return (Bytes)_mm512_maskz_loadu_epi8(first(count), from);
+    return (Bytes)_mm512_zextsi256_si512(_mm256_maskz_loadu_epi8(first(count), from));
   }
   static SDPA_INLINE void store(void* to, Bytes bytes, int64_t count) {
-    _mm512_mask_storeu_epi8(to, first(count), (__m512i)bytes);
+    if (span(count) == 64) return _mm512_mask_storeu_epi8(to, first(count), (__m512i)bytes);
+    _mm256_mask_storeu_epi8(to, first(count), _mm512_castsi512_si256((__m512i)bytes));
   }
 };
 

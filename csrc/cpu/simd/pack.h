@@ -60,6 +60,7 @@ SDPA_INLINE void copy_few_bytes(char* to, const char* from, int64_t count) {
 // Partial loads and stores for ISAs that cannot mask bytes.
 template <int kBytes>
 struct CopiedBytes {
+  static SDPA_INLINE int64_t span(int64_t count) { return count; }  // The bytes that are touched.
   static SDPA_INLINE Pack<uint8_t, kBytes> load(const void* from, int64_t count) {
     Pack<uint8_t, kBytes> bytes{};
     copy_few_bytes<kBytes / 2>(reinterpret_cast<char*>(&bytes), static_cast<const char*>(from),
