@@ -37,7 +37,15 @@ def decode(
     walk = walk_keys(call, sequence, first // GROUP, tl.cdiv(first + ROWS, GROUP), KEYS)
     walk = share_of(walk, split, splits)
     weighted, row_max, row_sum = attend(
-        call, sequence, group * GROUP, heads, rows, walk, KEYS, SUMS_ROUNDED=False
+        call,
+        sequence,
+        group * GROUP,
+        heads,
+        rows,
+        walk,
+        KEYS,
+        SUMS_ROUNDED=False,
+        ADDS_REMAINDERS=False,
     )
     if IS_SPLIT:
         part = sequence.query_batch * splits + split

@@ -17,6 +17,7 @@ def prefill(
     results: Results,
     tiles: int,
     SUMS_ROUNDED: tl.constexpr,
+    ADDS_REMAINDERS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -28,7 +29,9 @@ def prefill(
     rows = first_row + tl.arange(0, ROWS)
     heads = tl.broadcast_to(head, (ROWS,))
     walk = walk_keys(call, sequence, first_row, first_row + ROWS, KEYS)
-    weighted, row_max, row_sum = attend(call, sequence, head, heads, rows, walk, KEYS, SUMS_ROUNDED)
+    weighted, row_max, row_sum = attend(
+        call, sequence, head, heads, rows, walk, KEYS, SUMS_ROUNDED, ADDS_REMAINDERS
+    )
     finish(call, results, sequence, heads, rows, weighted, row_max, row_sum)
 
 
@@ -42,13 +45,14 @@ def attend(
     walk: Walk,
     KEYS: tl.constexpr,
     SUMS_ROUNDED: tl.constexpr,
+    ADDS_REMAINDERS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Online softmax of the queries at (`heads`, `rows`), which share `head`'s keys and values.
 
     Weights that are rounded to 16 bits no longer add up to `row_sum`, which shifts the output by a
     share of the values' mean. That hides in the output's own rounding, but does not cancel in
-    backward. SUMS_ROUNDED corrects it. A sink's gradient sums the output over all rows and needs
-    more: there, what rounding takes off the weights multiplies the values too.
+    backward. SUMS_ROUNDED corrects it. Gradients that cancel further need ADDS_REMAINDERS
+    instead: what rounding takes off the weights multiplies the values too.
     """
     query_tile = load_tile(
         call.query, sequence.query_batch, heads, sequence.first_row + rows, rows < sequence.rows
@@ -73,7 +77,7 @@ def attend(
             rescale = tl.exp(row_max - origin(new_max))
             weights = tl.exp(scores - origin(new_max)[:, None])
             row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
-            if SUMS_ROUNDED and call.sinks is None:
+            if SUMS_ROUNDED:
                 rounded = weights.to(value_tile.dtype).to(tl.float32)
                 rounded_sum = rounded_sum * rescale + tl.sum(rounded, 1)
 
@@ -86,12 +90,12 @@ def attend(
                 weighted * rescale[:, None],
                 input_precision=call.precision,
             )
-            if SUMS_ROUNDED and call.sinks is not None:
+            if ADDS_REMAINDERS:
                 remainders = (weights - weights.to(value_tile.dtype).to(tl.float32)).to(
                     value_tile.dtype
                 )
                 weighted = tl.dot(remainders, value_tile, weighted, input_precision=call.precision)
-    if SUMS_ROUNDED and call.sinks is None:
+    if SUMS_ROUNDED:
         weighted *= tl.where(rounded_sum == 0, 0.0, row_sum / rounded_sum)[:, None]
     return weighted, row_max, row_sum
 

@@ -59,6 +59,8 @@ def forward(problem: Problem, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
     else:
         config = _config(prefill, problem, gpu)
         matrix_count = count_sequences(problem) * call.heads
+        mends_rounding = problem.for_backward and query.dtype != torch.float32
+        adds_remainders = mends_rounding and _has_gradients_that_cancel(problem)
         _launch(
             prefill,
             config,
@@ -66,9 +68,20 @@ def forward(problem: Problem, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
             matrix_count,
             call,
             results,
-            SUMS_ROUNDED=problem.for_backward and query.dtype != torch.float32,
+            SUMS_ROUNDED=mends_rounding and not adds_remainders,
+            ADDS_REMAINDERS=adds_remainders,
         )
     return out, row_max, row_sum
+
+
+def _has_gradients_that_cancel(problem: Problem) -> bool:
+    """A sink's sums the output over all rows. That of a bias shared by all keys sums a row's dS."""
+    if problem.sinks is not None:
+        return True
+    mask = problem.mask
+    if mask is None or mask.dtype == torch.bool:
+        return False
+    return mask.size(-1) == 1 or mask.stride(-1) == 0
 
 
 def backward(

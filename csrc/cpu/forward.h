@@ -60,11 +60,16 @@ class ForwardWorker {
   // Divided by any other sum than that of the rounded weights, the output is off by a share of the
   // values' mean. That hides in its own rounding, but does not cancel in backward's dP - delta.
   bool sums_rounded_weights() const {
-    return Products<Operand>::kRoundsWeights && params_.for_backward && !params_.sinks;
+    return Products<Operand>::kRoundsWeights && params_.for_backward && !adds_remainders();
   }
 
-  // A sink's gradient sums the output over all rows, which may cancel to less than any rounding.
-  bool adds_remainders() const { return params_.for_backward && params_.sinks; }
+  // A sink's gradient sums the output over all rows, and that of a bias shared by all keys sums dS
+  // over a row. Either may cancel to less than any rounding.
+  bool adds_remainders() const {
+    const TensorView& mask = params_.mask;
+    const bool keys_share_bias = mask && mask.dtype != Dtype::kBool && mask.column_stride == 0;
+    return params_.for_backward && (params_.sinks || keys_share_bias);
+  }
 
   void sweep(TileSpan<Tile> tiles, Cell least_cell) {
     for (Tile& query_tile : tiles) {

@@ -40,6 +40,14 @@ def test_the_gradient_of_sinks_feels_no_rounding(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("shape", [(70, 1), (2, 1, 1), (1, 1)], ids=str)
+def test_a_bias_that_is_the_same_for_every_key_has_no_gradient(backend, dtype, shape):
+    got = check(backend, *backend.qkv(70, 20, 32, dtype), mask=randn(*shape), wrt=["mask"])
+    # Weights rounded to bfloat16 would leave up to 1e-2.
+    assert got.grad_mask.abs().max() < 5e-4
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("dropout_p", [0.0, 0.1, 0.3])
 def test_one_visible_key_leaves_nothing_for_queries_and_keys(backend, dtype, dropout_p):
     query, key, value = backend.qkv(70, 70, 32, dtype)
