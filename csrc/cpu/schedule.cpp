@@ -187,6 +187,14 @@ QueryBlock backward_block(const ForwardParams& params, const BackwardPlan& plan,
   return {sequence, head, plan.group_heads, {tile, tile + size}, part};
 }
 
+// For a group that is `shares` times one thread's share of the work. Each split leaves a state as
+// large as the output, which costs a tenth of the time once there are many rows: they get fewer.
+int64_t useful_splits(int64_t rows, int64_t keys, double shares) {
+  constexpr int64_t kLeastKeys = 2 * kKeyTile;
+  const int64_t per_thread = rows < kRowsAlwaysPacked ? 2 * kItemsPerThread : kItemsPerThread;
+  return smaller(std::ceil(shares * per_thread), keys / kLeastKeys);
+}
+
 }  // namespace
 
 ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t tile_bytes) {
@@ -263,7 +271,6 @@ std::optional<QueryBlock> BackwardPlan::next_block(const ForwardParams& params, 
 }
 
 DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
-  constexpr int64_t kLeastSplitKeys = 2 * kKeyTile;
   const int64_t group = group_heads(params), groups = params.heads / group;
   double total_cost = 0;
   for (int64_t index = 0; index < params.sequences; ++index) {
@@ -271,7 +278,6 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
     if (is_decoded(params, sequence)) total_cost += groups * decode_cost(sequence, group);
   }
   DecodePlan plan{useful_threads(params, total_cost, threads), group, false, {}, {}};
-  const double cost_limit = total_cost / plan.workers / (2 * kItemsPerThread);
 
   plan.items.reserve(params.sequences * groups);
   for (int64_t index = 0; index < params.sequences; ++index) {
@@ -281,7 +287,7 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
     const double cost = decode_cost(sequence, group);
     int64_t wanted = params.num_splits;
     if (wanted == 0 && plan.workers > 1) {
-      wanted = smaller(std::ceil(cost / cost_limit), keys.size() / kLeastSplitKeys);
+      wanted = useful_splits(group * sequence.rows, keys.size(), cost / total_cost * plan.workers);
     }
     const int64_t cells = ceil_div(keys.size(), kCellKeys);
     const int64_t splits = std::clamp<int64_t>(wanted, 1, larger(cells, 1));
