@@ -40,7 +40,7 @@ def build_cpu_extension(build: Build) -> Path:
     generated = generate(folder, platform.machine())
     binding_flags = [*includes, f"-I{folder}", *PYTHON_FLAGS, *torch_compile_flags()]
     objects = build.compile(sources_in("bindings"), binding_flags)
-    objects += build.compile(sources_in("cpu") + generated, includes)
+    objects += build.compile(sources_in("cpu") + sources_in("cpu/programs") + generated, includes)
     link_flags = torch_link_flags()
     if sys.platform == "darwin":
         link_flags += ["-undefined", "dynamic_lookup"]

@@ -10,6 +10,7 @@ from gen.files import Source, fill
 
 # By its path, because importing `sdpa` needs the extension that is being built.
 _TABLE = Path(__file__).parents[1] / "sdpa" / "_core" / "options.py"
+_SCHEMAS = ("forward_schema", "backward_schema", "flex_forward_schema", "flex_backward_schema")
 _CXX_TYPES = {
     "Tensor": "Tensor",
     "Tensor?": "OptionalTensor",
@@ -26,8 +27,7 @@ def argument_headers(folder: Path) -> dict[Source, str]:
     arguments, options = table["ARGUMENTS"], table["OPTIONS"]
     text = fill(
         "arguments.h",
-        forward_schema=table["forward_schema"](),
-        backward_schema=table["backward_schema"](),
+        **{name: table[name]() for name in _SCHEMAS},
         members="\n".join(f"  {_member(each)};" for each in arguments),
         reads="\n".join(
             f"      stack.template take<{_CXX_TYPES[each.type]}>()," for each in arguments

@@ -19,7 +19,24 @@ def cpu_sources(folder: Path, machine: str) -> dict[Source, str]:
         flags = variant.isa.flags
         source = Source(folder / f"cpu_{variant.name}.cpp", flags, variant.name if flags else None)
         texts[source] = fill("cpu_kernel.cpp", **_variant_fields(variant))
+    for isa in _interpreting(machine):
+        name = _interpreter(isa)
+        source = Source(folder / f"cpu_{name}.cpp", isa.flags, name if isa.flags else None)
+        texts[source] = fill("cpu_interpreter.cpp", isa=isa.name, signature=_factory(isa))
     return texts
+
+
+def _interpreting(machine: str) -> list[Isa]:
+    """Those with an interpreter of their own for score functions."""
+    return list(dict.fromkeys(isa.base or isa for isa in isas_for(machine)))
+
+
+def _interpreter(isa: Isa) -> str:
+    return f"interpreter_{(isa.base or isa).name}"
+
+
+def _factory(isa: Isa) -> str:
+    return f"std::unique_ptr<Interpreter> {_interpreter(isa)}(const Routine& routine)"
 
 
 def _variant_fields(variant: CpuVariant) -> dict[str, str]:
@@ -37,12 +54,14 @@ def _signature(variant: CpuVariant) -> str:
 
 def _cpu_table(machine: str) -> str:
     isas = isas_for(machine)
+    signatures = [*map(_signature, cpu_variants(machine)), *map(_factory, _interpreting(machine))]
     return fill(
         "cpu_table.cpp",
-        declarations="\n".join(f"{_signature(v)};" for v in cpu_variants(machine)),
+        declarations="\n".join(f"{each};" for each in signatures),
         lookups="\n".join(_cpu_lookup(isa) for isa in isas),
         entries="\n".join(
-            f'      {{"{isa.name}", has_{isa.name}, {isa.name}_kernels}},' for isa in isas
+            f'      {{"{isa.name}", has_{isa.name}, {isa.name}_kernels, {_interpreter(isa)}}},'
+            for isa in isas
         ),
     )
 

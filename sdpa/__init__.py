@@ -14,6 +14,7 @@ from sdpa._routing.activate import activate, deactivate
 
 if TYPE_CHECKING:
     from sdpa import distributed as distributed
+    from sdpa import flex_attention as flex_attention
     from sdpa import integrations as integrations
     from sdpa._graphs import graphed
 
@@ -35,7 +36,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imports the larger parts on first use."""
-    if name in ("distributed", "integrations"):
+    if name in ("distributed", "flex_attention", "integrations"):
         return import_module(f"sdpa.{name}")
     if name == "graphed":
         return import_module("sdpa._graphs").graphed
@@ -43,4 +44,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), "distributed", "graphed", "integrations"})
+    return sorted({*globals(), "distributed", "flex_attention", "graphed", "integrations"})

@@ -9,6 +9,10 @@
 
 namespace sdpa {
 
+namespace cpu {
+class Functions;
+}
+
 // A (batch, head, row, column) tensor. Strides count elements, and are 0 where it is broadcast.
 struct TensorView {
   void* data = nullptr;
@@ -84,6 +88,7 @@ struct ForwardParams {
   double softcap = 0;
   int64_t num_splits = 0;
   bool for_backward = false;
+  const cpu::Functions* functions = nullptr;  // A score function or a block mask.
 
   SDPA_HOST_DEVICE int64_t key_head(int64_t head) const { return head / (heads / key_heads); }
   SDPA_HOST_DEVICE int64_t value_head(int64_t head) const { return head / (heads / value_heads); }

@@ -41,11 +41,13 @@ class BackwardWorker {
         map_(map),
         products_(params),
         faint_cells_(params, map),
+        functions_(params.functions),
         key_tile_(params, map, kDottedAndSummed, kDotted),
         key_sums_(params, plan, shared),
         weights_(score_buffer(smaller(kKeyTile, params.max_keys))),
         grad_scores_(score_buffer(smaller(kKeyTile, params.max_keys))),
         cap_slopes_(params.softcap != 0 ? kKeyTile : 0, kPanelRows<Real>),
+        old_scores_(keeps_old_scores(params) ? kKeyTile : 0, kPanelRows<Real>),
         out_(params.value_dim),
         tiles_(several<Tile>(plan.block_tiles, params)) {}
 
@@ -76,6 +78,8 @@ class BackwardWorker {
       if (completes_keys) key_sums_.write();
     }
   }
+
+  const FunctionRunner& functions() const { return functions_; }
 
  private:
   // Keys by rows. A panel that is narrower than the buffer walks down its columns.
@@ -111,7 +115,8 @@ class BackwardWorker {
   // All of the step that does not sum over rows.
   void absorb_panel(Tile& query_tile, const Patch& patch, Matrix<Real> weights,
                     Matrix<Real> grads) {
-    const PatchScores<Real> scores{weights, patch, sequence_, map_, cap_slopes_};
+    const PatchScores<Real> scores{weights, patch,      sequence_,
+                                   map_,    functions_, {cap_slopes_, old_scores_}};
     if (params_.grad_mask)
       products_.prefetcher.request(mask_rows(params_.grad_mask, sequence_, patch));
     scores.request_mask(params_.mask, products_.prefetcher);
@@ -121,6 +126,7 @@ class BackwardWorker {
     products_.dot(grads, key_tile_.values, query_tile.grad_out, patch, value_stretch());
     differentiate_softmax(query_tile, patch, weights, grads);
     if (params_.grad_mask) add_to_mask_gradient<Real>(params_.grad_mask, grads, sequence_, patch);
+    if (params_.functions) functions_.differentiate(scores.grid(), old_scores_, grads);
     if (params_.softcap != 0) differentiate_softcap(patch, grads);
     products_.sum_over_keys(query_tile.grad_query, key_tile_.keys, grads, patch);
   }
@@ -276,10 +282,11 @@ class BackwardWorker {
   const MaskMap<Real>& map_;
   Products<Operand> products_;
   FaintCells<Real> faint_cells_;
+  FunctionRunner functions_;
   KeyTile<Operand> key_tile_;
   KeySums<Real> key_sums_;
-  Buffer<Real> weights_, grad_scores_, cap_slopes_;  // keys x rows
-  Panels<Real> out_;                                 // value_dim x rows, on their way into delta
+  Buffer<Real> weights_, grad_scores_, cap_slopes_, old_scores_;  // keys x rows
+  Panels<Real> out_;  // value_dim x rows, on their way into delta
   std::vector<Tile> tiles_;
   Sequence sequence_;
   int64_t round_ = 0;
@@ -293,10 +300,11 @@ void backward(const BackwardParams& params, const ThreadPool& pool) {
   const SharedSums<Accumulator<Operand>> shared(params, plan);
   auto workers = several<Worker>(plan.workers, params, plan, map, shared);
   for (int64_t round = 0; round < plan.parts; ++round) {
-    share_out(pool, plan.workers, plan.runs, [&](int64_t worker, int64_t item, int64_t upcoming) {
+    plan.share_out(pool, [&](int64_t worker, int64_t item, int64_t upcoming) {
       workers[worker].differentiate(item, upcoming, round);
     });
   }
+  for (const Worker& worker : workers) worker.functions().hand_in_sums();
   if (params.sinks) shared.add_sink_gradients(params, plan);
 }
 

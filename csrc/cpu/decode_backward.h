@@ -28,6 +28,7 @@ class DecodeBackwardWorker {
         weights_(score_buffer()),
         grad_scores_(score_buffer()),
         cap_slopes_(params.softcap != 0 ? score_buffer() : Buffer<Real>()),
+        old_scores_(keeps_old_scores(params) ? score_buffer() : Buffer<Real>()),
         key_gradients_(group_.most_keys(), larger(params.key_dim, params.value_dim)),
         terms_(group_.capacity()),
         ones_(group_.capacity(), 1) {}
@@ -42,6 +43,8 @@ class DecodeBackwardWorker {
       }
     }
   }
+
+  const FunctionRunner& functions() const { return group_.functions; }
 
  private:
   Buffer<Real> score_buffer() const {
@@ -85,10 +88,11 @@ class DecodeBackwardWorker {
   void absorb(const Keys& keys, const Keys& values, Range range) {
     const int64_t rows = group_.rows;
     dot<Real>(weights_, queries_, rows, keys);
-    group_.adjust(weights_, range, cap_slopes_);
+    group_.adjust(weights_, range, {cap_slopes_, old_scores_});
     dot<Real>(grad_scores_, grad_out_, rows, values);
     differentiate_softmax(range.size());
     if (params_.grad_mask) add_to_mask_gradient(range);
+    if (params_.functions) group_.differentiate_function(old_scores_, grad_scores_, range);
     if (params_.softcap != 0) differentiate_softcap(range.size());
 
     sum_over_keys<Real>(grad_query_, grad_scores_, ones_.data(), rows, keys);
@@ -184,9 +188,9 @@ class DecodeBackwardWorker {
   const BackwardPlan& plan_;
   const SharedSums<Real>& shared_;
   RowGroup<Real> group_;
-  Buffer<Real> queries_, grad_out_, grad_query_;     // folded rows x dim; the queries are scaled
-  Buffer<Real> weights_, grad_scores_, cap_slopes_;  // folded rows x keys
-  Buffer<Real> key_gradients_;                       // A step's dK or dV, on its way out.
+  Buffer<Real> queries_, grad_out_, grad_query_;  // folded rows x dim; the queries are scaled
+  Buffer<Real> weights_, grad_scores_, cap_slopes_, old_scores_;  // folded rows x keys
+  Buffer<Real> key_gradients_;  // A step's dK or dV, on its way out.
   std::vector<RowTerms> terms_;
   std::vector<Real> ones_;
 };
@@ -197,9 +201,10 @@ void decode_backward(const BackwardParams& params, const ThreadPool& pool) {
   const BackwardPlan plan = plan_decode_backward(params, pool.threads);
   const SharedSums<Real> shared(params, plan);
   auto workers = several<DecodeBackwardWorker<Real>>(plan.workers, params, plan, map, shared);
-  share_out(pool, plan.workers, plan.runs, [&](int64_t worker, int64_t item, int64_t) {
+  plan.share_out(pool, [&](int64_t worker, int64_t item, int64_t) {
     workers[worker].differentiate(plan.units[item]);
   });
+  for (const auto& worker : workers) worker.functions().hand_in_sums();
   if (params.sinks) shared.add_sink_gradients(params, plan);
 }
 

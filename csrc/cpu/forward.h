@@ -31,6 +31,7 @@ class ForwardWorker {
         map_(map),
         products_(params),
         faint_cells_(params, map),
+        functions_(params.functions),
         key_tile_(params, map, kDotted, kSummed),
         scores_(smaller(kKeyTile, params.max_keys), kPanelRows<Real>),
         tiles_(several<Tile>(block_tiles, params)) {}
@@ -91,7 +92,7 @@ class ForwardWorker {
     Real* row_max = query_tile.row_max + patch.first_lane();
     Real* row_sum = query_tile.row_sum + patch.first_lane();
     alignas(kCacheLine) Real rescale[kPanelRows<Real>];
-    const PatchScores<Real> scores{scores_, patch, sequence_, map_};
+    const PatchScores<Real> scores{scores_, patch, sequence_, map_, functions_};
 
     scores.request_mask(params_.mask, products_.prefetcher);
     products_.dot(scores_, key_tile_.keys, query_tile.queries, patch);
@@ -149,6 +150,7 @@ class ForwardWorker {
   const MaskMap<Real>& map_;
   Products<Operand> products_;
   FaintCells<Real> faint_cells_;
+  FunctionRunner functions_;
   KeyTile<Operand> key_tile_;
   Buffer<Real> scores_;  // keys x a panel's rows
   std::vector<Tile> tiles_;

@@ -53,6 +53,10 @@ void run_backward(const BackwardParams& params, const ThreadPool& pool) {
   if (kinds.tiled) tiled_kernels(params, params.grad_query.dtype).backward(params, pool);
 }
 
+std::unique_ptr<Interpreter> make_interpreter(const Routine& routine) {
+  return selection().load()->interpreter(routine);
+}
+
 std::vector<const char*> supported_isas() {
   std::vector<const char*> names;
   for (const Isa& isa : compiled_isas()) {

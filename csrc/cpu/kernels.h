@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/params.h"
+#include "cpu/programs/interpreter.h"
 #include "cpu/threads.h"
 
 namespace sdpa::cpu {
@@ -32,6 +33,7 @@ struct Isa {
   const char* name;
   bool (*supported)();
   Kernels (*kernels)(Dtype dtype);
+  std::unique_ptr<Interpreter> (*interpreter)(const Routine& routine);
 };
 
 // Best first.

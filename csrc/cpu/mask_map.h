@@ -1,32 +1,18 @@
 // A coarse map of the mask tensor, drawn once per call and shared by all heads that share the mask.
 // It covers only what the window reaches, and has a single cell along a broadcast dimension.
+// It answers for the block mask too, which has a map of its own.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
 #include "common/sequence.h"
+#include "cpu/functions.h"
 #include "cpu/simd/vector.h"
 #include "cpu/threads.h"
 #include "cpu/tiling.h"
 
 namespace sdpa::cpu::SDPA_ISA {
-
-// What the mask holds in kCellRows by kCellKeys scores, from least to most work.
-enum class Cell : uint8_t {
-  kHidden,  // Only false or -inf.
-  kFaint,   // Only hugely negative numbers, such as finfo.min. See faint_cells.h.
-  kClear,   // Only true or zero.
-  kMixed,
-};
-
-// The cells of kCellRows rows, by key / kCellKeys. Only those that their query tile reaches exist.
-struct CellBand {
-  const Cell* cells;
-  int64_t first, stride;
-
-  Cell operator[](int64_t cell) const { return cells[(cell - first) * stride]; }
-};
 
 template <class Real>
 class MaskMap {
@@ -35,8 +21,11 @@ class MaskMap {
   static constexpr int64_t kElementsPerThread = 1 << 17;
 
  public:
-  MaskMap(const ForwardParams& params, const ThreadPool& pool) : mask_(params.mask) {
+  MaskMap(const ForwardParams& params, const ThreadPool& pool)
+      : mask_(params.mask), blocks_(params.functions ? params.functions->blocks() : nullptr) {
     if (!mask_) return;
+    // No bound is known on what a function makes of a score.
+    if (params.functions && params.functions->changes_scores()) faint_bias_ = -kInfinity<Real>;
     sequence_ = Sequence(params, 0);  // With a mask, all are alike.
     heads_ = mask_.head_stride ? params.heads : 1;
     rows_ = mask_.row_stride ? params.rows : 1;
@@ -57,7 +46,15 @@ class MaskMap {
     brightest_faint_ = *std::max_element(brightest.begin(), brightest.end());
   }
 
-  // The band that holds this row.
+  bool may_hide() const { return mask_ || blocks_; }
+
+  // Narrows the keys in the rows' windows to those that a block mask may show.
+  Range reach(const Sequence& sequence, int64_t head, Range rows) const {
+    const Range keys = sequence.keys_seen_by_any(rows);
+    return blocks_ ? keys.intersect(blocks_->reach(sequence.index, head, rows)) : keys;
+  }
+
+  // The mask tensor's band that holds this row. Only the cells that its query tile reaches exist.
   SDPA_INLINE CellBand band(int64_t batch, int64_t head, int64_t row) const {
     const int64_t slab = (mask_.batch_stride ? batch : 0) * heads_ + (mask_.head_stride ? head : 0);
     if (!mask_.row_stride) row = 0;
@@ -67,12 +64,8 @@ class MaskMap {
 
   // Cuts the cells below `least` off both ends of a range of keys.
   Range trim(int64_t batch, int64_t head, int64_t row, Range keys, Cell least) const {
-    if (!mask_ || keys.empty()) return keys;
-    const CellBand cells = band(batch, head, row);
-    Range kept = keys.tiles(kCellKeys);
-    while (!kept.empty() && cells[kept.begin] < least) ++kept.begin;
-    while (!kept.empty() && cells[kept.end - 1] < least) --kept.end;
-    return keys.intersect({kept.begin * kCellKeys, kept.end * kCellKeys});
+    if (blocks_ && !keys.empty()) keys = blocks_->trim(batch, head, row, keys);
+    return !mask_ || keys.empty() ? keys : band(batch, head, row).trim(keys, least);
   }
 
   // The largest bias in any faint cell, or -inf without one.
@@ -125,7 +118,7 @@ class MaskMap {
     };
     const auto classify = [&](int64_t cell) {
       const Real high = max_lane(highest[cell]);
-      if (high <= kFaintBias) return high == -kInfinity<Real> ? Cell::kHidden : Cell::kFaint;
+      if (high <= faint_bias_) return high == -kInfinity<Real> ? Cell::kHidden : Cell::kFaint;
       return high == 0 && min_lane(lowest[cell]) == 0 ? Cell::kClear : Cell::kMixed;
     };
 
@@ -157,6 +150,8 @@ class MaskMap {
   }
 
   const TensorView& mask_;
+  const BlockMap* blocks_;
+  Real faint_bias_ = kFaintBias;
   Sequence sequence_;
   int64_t heads_ = 0, rows_ = 0, bands_ = 0, cells_per_band_ = 0;
   std::vector<Cell> cells_;

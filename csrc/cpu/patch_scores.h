@@ -21,9 +21,11 @@ struct PatchScores {
   const Patch& patch;
   const Sequence& sequence;
   const MaskMap<Real>& map;
-  Matrix<Real> cap_slopes = {};  // Likewise, if backward wants them.
+  FunctionRunner& functions;
+  Kept<Real> kept = {};
 
   int64_t head() const { return patch.head; }
+  Grid grid() const { return {sequence.index, patch.head, patch.rows, patch.keys, true}; }
 
   void request_mask(const TensorView& mask, Prefetcher& prefetcher) const {
     if (!mask) return;
@@ -34,7 +36,7 @@ struct PatchScores {
 
   template <class Adjust>
   SDPA_INLINE void update(Adjust adjust) const {
-    const Matrix<Real> values = scores, slopes = cap_slopes;
+    const Matrix<Real> values = scores, slopes = kept.cap_slopes;
     const int64_t corner = patch.rows.begin + sequence.diagonal - patch.keys.begin;
     for_each_vector<Real>(patch, [=](int64_t key, int64_t lane) {
       const ScorePlace<Real> place{corner + lane - key, slopes.data, key * slopes.stride + lane};

@@ -72,7 +72,7 @@ class KeyTile {
     Range reach;
     int64_t block_rows = 0;
     for (const Tile& tile : tiles) {
-      reach = reach.hull(sequence.keys_seen_by_any(tile.rows));
+      reach = reach.hull(map_.reach(sequence, tile.head, tile.rows));
       block_rows += tile.rows.size();
     }
     products.prefetcher.pace_for(smaller(block_rows, 2 * kQueryTile) / kPanelRows<Real>);
@@ -108,7 +108,7 @@ class KeyTile {
   void request_first(Prefetcher& prefetcher, const QueryBlock& block, const Sequence& sequence,
                      Part part) const {
     const int64_t first =
-        sequence.keys_seen_by_any(block.rows_of(block.tiles.begin, sequence)).begin;
+        map_.reach(sequence, block.first_head, block.rows_of(block.tiles.begin, sequence)).begin;
     request(prefetcher, sequence, block.first_head,
             Range{first, sequence.keys}.tile(part.first_from(first / kKeyTile), kKeyTile));
   }

@@ -19,7 +19,11 @@ class RowGroup {
  public:
   RowGroup(const ForwardParams& params, const MaskMap<Real>& map, int64_t heads, Uses key_uses,
            Uses value_uses)
-      : params_(params), map_(map), heads_(heads), has_steps_(has_score_steps(params)) {
+      : functions(params.functions),
+        params_(params),
+        map_(map),
+        heads_(heads),
+        has_steps_(has_score_steps(params)) {
     if (!packs(most_rows())) return;
     packed_keys_.emplace(most_keys(), params.key_dim, key_uses);
     packed_values_.emplace(most_keys(), params.value_dim, value_uses);
@@ -82,15 +86,22 @@ class RowGroup {
   }
 
   // From a step's dot products to its scores. Lanes past the last key end up hidden.
-  SDPA_INLINE void adjust(Matrix<Real> scores, Range keys, Matrix<Real> cap_slopes = {}) const {
+  SDPA_INLINE void adjust(Matrix<Real> scores, Range keys, Kept<Real> kept = {}) {
     const bool shows_every_lane =
         keys.size() % kLanes<Real> == 0 && seen_by_all_.intersect(keys).size() == keys.size();
-    if (has_steps_ || !shows_every_lane) adjust_rows(scores, keys, cap_slopes);
+    if (has_steps_ || !shows_every_lane) adjust_heads(scores, keys, kept);
+  }
+
+  void differentiate_function(Matrix<Real> old_scores, Matrix<Real> grads, Range keys) {
+    for_each_head_of(grads, keys, {{}, old_scores}, [&](const RowScores<Real>& head) {
+      functions.differentiate(head.grid(), head.kept.old_scores, head.scores);
+    });
   }
 
   Sequence sequence;
   int64_t first_head = 0, rows = 0;
   Prefetcher prefetcher;
+  FunctionRunner functions;
 
  private:
   // A lone row leaves the core idle, so keys that lie in one piece stream in best in long steps,
@@ -104,7 +115,7 @@ class RowGroup {
 
   // Enough keys to spread the cost of a step, and few enough to keep memory busy through it.
   int64_t step_in_place(int64_t folded_rows) const {
-    if (streams(folded_rows)) return kKeyTile;
+    if (streams(folded_rows) || params_.functions) return kKeyTile;
     if constexpr (kLoadsPrefetch) return kLeastDecodeStep;
     const int64_t key_bytes =
         larger(params_.key_dim, params_.value_dim) * element_bytes(params_.key.dtype);
@@ -127,7 +138,7 @@ class RowGroup {
   Range next_tile(Range keys, int64_t size) const {
     for (; !keys.empty(); keys.begin += size) {
       const Range tile = keys.intersect({keys.begin, keys.begin + size});
-      if (!params_.mask) return tile;
+      if (!map_.may_hide()) return tile;
       Range seen;
       for (int64_t head = first_head; head < first_head + heads_; ++head) {
         seen = seen.hull(map_.trim(sequence.index, head, 0, tile, Cell::kFaint));
@@ -140,8 +151,10 @@ class RowGroup {
   template <class Element, class Visit>
   void sweep_in_place(Range all_keys, Visit visit) const {
     const int64_t size = step_in_place(rows);
-    for (Range tile = next_tile(all_keys, kDecodeKeyTile); !tile.empty();) {
-      const Range upcoming = next_tile({tile.end, all_keys.end}, kDecodeKeyTile);
+    // Only the ends of a tile are trimmed, and a hidden block of the usual size must not be read.
+    const int64_t tile_size = params_.functions ? kKeyTile : kDecodeKeyTile;
+    for (Range tile = next_tile(all_keys, tile_size); !tile.empty();) {
+      const Range upcoming = next_tile({tile.end, all_keys.end}, tile_size);
       const TileInPlace<Element> keys(key_rows(params_, sequence, first_head, tile), upcoming, size,
                                       streams(rows));
       const TileInPlace<Element> values(value_rows(params_, sequence, first_head, tile), upcoming,
@@ -169,12 +182,15 @@ class RowGroup {
     }
   }
 
-  __attribute__((noinline)) void adjust_rows(Matrix<Real> scores, Range keys,
-                                             Matrix<Real> cap_slopes) const {
-    for_each_row([&](int64_t folded, int64_t head, int64_t row) {
-      Real* slopes = cap_slopes.data ? cap_slopes[folded] : nullptr;
-      adjust_scores(params_, RowScores<Real>{scores[folded], sequence, head, row, keys, slopes});
-    });
+  template <class Visit>
+  SDPA_INLINE void for_each_head_of(Matrix<Real> scores, Range keys, Kept<Real> kept, Visit visit) {
+    for (int64_t head = first_head, first = 0; first < rows; ++head, first += sequence.rows)
+      visit(RowScores<Real>{scores.from(first), sequence, head, keys, functions, kept.from(first)});
+  }
+
+  __attribute__((noinline)) void adjust_heads(Matrix<Real> scores, Range keys, Kept<Real> kept) {
+    for_each_head_of(scores, keys, kept,
+                     [&](const RowScores<Real>& head) { adjust_scores(params_, head); });
   }
 
   const ForwardParams& params_;

@@ -8,6 +8,8 @@
 #include <numeric>
 #include <queue>
 
+#include "cpu/functions.h"
+
 namespace sdpa::cpu {
 namespace {
 
@@ -47,23 +49,70 @@ int64_t useful_threads(const ForwardParams& params, double scores, int64_t threa
   return static_cast<int64_t>(std::clamp<double>(work / kWorkPerThread, 1, threads));
 }
 
-double tile_cost(const Sequence& sequence, Range rows) {
-  return rows.size() * (sequence.keys_seen_by_any(rows).size() + kRowOverhead);
+const BlockMap* blocks_of(const ForwardParams& params) {
+  return params.functions ? params.functions->blocks() : nullptr;
 }
 
-double head_cost(const Sequence& sequence) {
-  double cost = 0;
-  for (int64_t tile = 0; tile * kQueryTile < sequence.rows; ++tile) {
-    cost += tile_cost(sequence, Range{0, sequence.rows}.tile(tile, kQueryTile));
+// How many keys the rows of any of the heads see, at most.
+int64_t seen_keys(const ForwardParams& params, const Sequence& sequence, Range heads, Range rows) {
+  const int64_t in_window = sequence.keys_seen_by_any(rows).size();
+  const BlockMap* blocks = blocks_of(params);
+  int64_t shown = blocks ? 0 : in_window;
+  for (int64_t head = heads.begin; blocks && head < heads.end; ++head)
+    shown = larger(shown, blocks->most_keys(sequence.index, head, rows));
+  return smaller(shown, in_window);
+}
+
+double tile_cost(const ForwardParams& params, const Sequence& sequence, int64_t head, Range rows) {
+  return rows.size() * (seen_keys(params, sequence, {head, head + 1}, rows) + kRowOverhead);
+}
+
+// The sum of cost(first head) over the runs of `step` heads. Only a block mask tells them apart.
+template <class Cost>
+double over_heads(const ForwardParams& params, Range heads, int64_t step, Cost cost) {
+  if (!blocks_of(params)) return heads.size() / step * cost(heads.begin);
+  double total = 0;
+  for (int64_t head = heads.begin; head < heads.end; head += step) total += cost(head);
+  return total;
+}
+
+double tiled_cost(const ForwardParams& params, const Sequence& sequence, Range heads) {
+  return over_heads(params, heads, 1, [&](int64_t head) {
+    double cost = 0;
+    for (int64_t tile = 0; tile * kQueryTile < sequence.rows; ++tile)
+      cost += tile_cost(params, sequence, head, Range{0, sequence.rows}.tile(tile, kQueryTile));
+    return cost;
+  });
+}
+
+// Each group's rows are folded.
+double decode_cost(const ForwardParams& params, const Sequence& sequence, Range heads,
+                   int64_t group) {
+  const int64_t rows = group * sequence.rows;
+  return over_heads(params, heads, group, [&](int64_t head) {
+    const int64_t keys = seen_keys(params, sequence, {head, head + group}, {0, sequence.rows});
+    return double(keys) * (kKeyCost + rows) + rows * kRowOverhead;
+  });
+}
+
+// From the first to the last key that any head of a decoded sequence sees.
+Range decoded_keys(const ForwardParams& params, const Sequence& sequence) {
+  const Range rows{0, sequence.rows}, in_window = sequence.keys_seen_by_any(rows);
+  const BlockMap* blocks = blocks_of(params);
+  Range shown = blocks ? Range{} : in_window;
+  for (int64_t head = 0; blocks && head < params.heads; ++head)
+    shown = shown.hull(blocks->reach(sequence.index, head, rows));
+  return shown.intersect(in_window);
+}
+
+Sharing sharing_of(const BackwardParams& params) {
+  Sharing sharing = params.functions ? params.functions->sharing() : Sharing{};
+  if (const TensorView& mask = params.grad_mask) {
+    sharing.sequences |= mask.batch_stride == 0;
+    sharing.heads |= mask.head_stride == 0;
+    sharing.parts |= mask.row_stride == 0 && mask.column_stride == 0;
   }
-  return cost;
-}
-
-// Of a group's folded rows.
-double decode_cost(const Sequence& sequence, int64_t group) {
-  const int64_t rows = group * sequence.rows,
-                keys = sequence.keys_seen_by_any({0, sequence.rows}).size();
-  return double(keys) * (kKeyCost + rows) + rows * kRowOverhead;
+  return sharing;
 }
 
 template <class Item>
@@ -128,9 +177,7 @@ double backward_time(const ForwardParams& params, const std::vector<BackwardUnit
 
 int64_t best_part_count(const BackwardParams& params, const std::vector<BackwardUnit>& units,
                         double total_cost, int64_t threads) {
-  // All parts would add to the one element of such a mask.
-  const TensorView& mask = params.grad_mask;
-  if (mask && mask.row_stride == 0 && mask.column_stride == 0) return 1;
+  if (sharing_of(params).parts) return 1;
 
   constexpr double kWorthwhile = 0.92;
   const int64_t most =
@@ -155,22 +202,26 @@ BackwardPlan plan_units(const BackwardParams& params, int64_t threads, bool deco
   plan.parts = 1;
   plan.decodes = decodes;
 
-  const TensorView& mask = params.grad_mask;
-  const int64_t unit_sequences = mask && mask.batch_stride == 0 ? params.sequences : 1;
-  const int64_t unit_heads = mask && mask.head_stride == 0 ? params.heads : plan.family_heads;
+  plan.fixes_workers = params.functions && params.functions->has_copied_sums();
+
+  const Sharing sharing = sharing_of(params);
+  const int64_t unit_sequences = sharing.sequences ? params.sequences : 1;
+  const int64_t unit_heads = sharing.heads ? params.heads : plan.family_heads;
   for (int64_t index = 0; index < params.sequences; index += unit_sequences) {
     const Sequence sequence(params, index);
     if (is_decoded(params, sequence) != decodes) continue;
     // Even the keys that no row sees may have gradients to write.
     const int64_t seen = sequence.keys_seen_by_any({0, sequence.rows}).size();
     const int64_t unseen = params.key_gradients_are_zero ? 0 : sequence.keys - seen;
-    const double per_head = unseen * kKeyCost / plan.group_heads +
-                            (decodes ? decode_cost(sequence, plan.group_heads) / plan.group_heads
-                                     : head_cost(sequence));
-    for (int64_t head = 0; head < params.heads; head += unit_heads) {
-      plan.units.push_back({{index, index + unit_sequences},
-                            {head, head + unit_heads},
-                            unit_sequences * unit_heads * per_head});
+    double cost = 0;
+    for (int64_t first = 0; first < params.heads; first += unit_heads) {
+      const Range heads{first, first + unit_heads};
+      if (first == 0 || blocks_of(params)) {
+        cost = unseen * kKeyCost * unit_heads / plan.group_heads +
+               (decodes ? decode_cost(params, sequence, heads, plan.group_heads)
+                        : tiled_cost(params, sequence, heads));
+      }
+      plan.units.push_back({{index, index + unit_sequences}, heads, unit_sequences * cost});
     }
   }
   constexpr double kProductsOverForward = 2.5;
@@ -202,7 +253,8 @@ ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t t
   double total_cost = 0;
   for (int64_t index = 0; index < params.sequences; ++index) {
     const Sequence sequence(params, index);
-    if (!is_decoded(params, sequence)) total_cost += params.heads * head_cost(sequence);
+    if (!is_decoded(params, sequence))
+      total_cost += tiled_cost(params, sequence, {0, params.heads});
   }
   ForwardPlan plan{useful_threads(params, total_cost, threads), 1, {}, {}};
   const double cost_limit =
@@ -217,7 +269,8 @@ ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t t
       for (int64_t next = 0; next < tiles;) {
         QueryBlock block{index, head, group, {next, next}};
         for (; next < tiles && block.tiles.size() < tile_limit; block.tiles.end = ++next) {
-          const double cost = tile_cost(sequence, block.rows_of(next, sequence));
+          const double cost =
+              tile_cost(params, sequence, block.head_of(next), block.rows_of(next, sequence));
           if (!block.tiles.empty() && block.cost + cost > cost_limit) break;
           block.cost += cost;
         }
@@ -275,7 +328,8 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
   double total_cost = 0;
   for (int64_t index = 0; index < params.sequences; ++index) {
     const Sequence sequence(params, index);
-    if (is_decoded(params, sequence)) total_cost += groups * decode_cost(sequence, group);
+    if (is_decoded(params, sequence))
+      total_cost += decode_cost(params, sequence, {0, params.heads}, group);
   }
   DecodePlan plan{useful_threads(params, total_cost, threads), group, false, {}, {}};
 
@@ -283,8 +337,8 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
   for (int64_t index = 0; index < params.sequences; ++index) {
     const Sequence sequence(params, index);
     if (sequence.rows == 0 || !is_decoded(params, sequence)) continue;
-    const Range keys = sequence.keys_seen_by_any({0, sequence.rows});
-    const double cost = decode_cost(sequence, group);
+    const Range keys = decoded_keys(params, sequence);
+    const double cost = decode_cost(params, sequence, {0, params.heads}, group) / groups;
     int64_t wanted = params.num_splits;
     if (wanted == 0 && plan.workers > 1) {
       wanted = useful_splits(group * sequence.rows, keys.size(), cost / total_cost * plan.workers);

@@ -90,7 +90,7 @@ struct ForwardPlan {
 ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t tile_bytes);
 
 // Sequences and heads that share no gradient with any others: a family, widened along the
-// dimensions over which a learned mask is broadcast.
+// dimensions over which a learned mask is broadcast, or a large captured tensor is shared.
 struct BackwardUnit {
   Range sequences, heads;
   double cost;
@@ -104,6 +104,18 @@ struct BackwardPlan {
   std::vector<BackwardUnit> units;
   bool decodes = false;  // Which kind of sequence it covers.
   std::vector<Run> runs;
+  bool fixes_workers = false;  // Whether results depend on which worker takes an item.
+
+  // Calls work(worker, item, upcoming) for every item.
+  template <class Work>
+  void share_out(const ThreadPool& pool, const Work& work) const {
+    if (!fixes_workers) return cpu::share_out(pool, workers, runs, work);
+    cpu::share_out(pool, workers, workers, [&](int64_t, int64_t worker) {
+      const Part hand{worker, workers};
+      for (int64_t n = 0; hand.deal(n) < items(); ++n)
+        work(worker, hand.deal(n), hand.deal(n + 1) < items() ? hand.deal(n + 1) : kNoItem);
+    });
+  }
 
   // An item is one row part of one unit. Each of its groups has at least one block, perhaps empty.
   int64_t items() const { return units.size() * parts; }

@@ -3,16 +3,32 @@
 //
 // A step works on a layout of scores, PatchScores or RowScores, which provides:
 //
-//   Real, sequence, head()
+//   Real, scores, sequence, functions, kept, head(), grid()
 //   update(f)              scores = f(scores, their ScorePlace), for each vector
 //   update_with(mask, f)   scores = f(scores, their biases); it may skip biases of zero
 //   hide_outside_window()
 #pragma once
 
 #include "common/params.h"
+#include "cpu/functions.h"
 #include "cpu/simd/math.h"
 
 namespace sdpa::cpu::SDPA_ISA {
+
+// What backward keeps of the steps, laid out like the scores.
+template <class Real>
+struct Kept {
+  Matrix<Real> cap_slopes, old_scores;
+
+  Kept from(int64_t line) const {
+    const auto rest = [=](Matrix<Real> all) { return all.data ? all.from(line) : all; };
+    return {rest(cap_slopes), rest(old_scores)};
+  }
+};
+
+inline bool keeps_old_scores(const ForwardParams& params) {
+  return params.functions && params.functions->needs_old_scores();
+}
 
 template <class Real>
 struct ScorePlace {
@@ -43,6 +59,13 @@ struct Alibi {
   }
 };
 
+struct ScoreFunction {
+  template <class Scores>
+  static SDPA_INLINE void apply(const ForwardParams&, const Scores& scores) {
+    scores.functions.change(scores.grid(), scores.scores, scores.kept.old_scores);
+  }
+};
+
 struct MaskBias {
   // Hides outright where the bias is -inf, whatever the score was.
   template <class Scores, class Real = typename Scores::Real>
@@ -56,12 +79,21 @@ struct MaskBias {
   }
 };
 
+struct BlockMask {
+  template <class Scores>
+  static SDPA_INLINE void apply(const ForwardParams&, const Scores& scores) {
+    scores.functions.hide(scores.grid(), scores.scores);
+  }
+};
+
 // The steps that a call takes, in order.
 template <class Visit>
 SDPA_INLINE void for_each_score_step(const ForwardParams& params, Visit visit) {
   if (params.softcap != 0) visit(Softcap{});
   if (params.alibi_slopes) visit(Alibi{});
+  if (params.functions && params.functions->changes_scores()) visit(ScoreFunction{});
   if (params.mask) visit(MaskBias{});
+  if (params.functions && params.functions->blocks()) visit(BlockMask{});
 }
 
 inline bool has_score_steps(const ForwardParams& params) {
@@ -74,6 +106,7 @@ template <class Scores>
 SDPA_INLINE void adjust_scores(const ForwardParams& params, const Scores& scores) {
   for_each_score_step(params, [&](auto step) SDPA_INLINED { step.apply(params, scores); });
   scores.hide_outside_window();
+  if (params.functions) scores.functions.look_for_faults(scores.grid(), scores.scores);
 }
 
 template <class Reals>

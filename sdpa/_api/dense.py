@@ -1,16 +1,21 @@
 """`sdpa.attention`, which only describes its call as a `Problem`."""
 
+from collections.abc import Callable
 from numbers import Integral
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import torch
 from torch import SymInt, Tensor
 
+from sdpa._api.functions import attend_with_functions
 from sdpa._core.checks import check_tensors
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
 from sdpa._dispatch.plan import attend
 from sdpa._dispatch.short_path import try_short_path
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 Window = tuple[int | None, int | None]
 Align = Literal["bottom_right", "top_left"]
@@ -45,6 +50,8 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
+    score_mod: Callable[..., Any] | None = None,
+    block_mask: "BlockMask | None" = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over `(..., heads, length, dim)` tensors. Keys and values may have fewer heads.
 
@@ -59,8 +66,12 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
         sinks: `(heads,)` logits that join each row's denominator. They may require grad.
         dropout_p: The probability of dropping a weight.
         return_lse: Also returns each row's differentiable log-sum-exp, `(..., heads, length)`.
+        score_mod: `(score, batch, head, row, key) -> score`, after softcap and ALiBi.
+        block_mask: A `BlockMask`, as `sdpa.flex_attention.create_block_mask` makes.
     """
-    if alibi_slopes is None and sinks is None and not return_lse and align in _ALIGNS:
+    has_functions = score_mod is not None or block_mask is not None
+    is_simple = alibi_slopes is None and sinks is None and not (return_lse or has_functions)
+    if is_simple and align in _ALIGNS:
         left, right = _NO_WINDOW if window is None else _window_sides(window)
         out = try_short_path(
             query, key, value, mask, dropout_p, scale, True, 0 if causal else right, left,
@@ -72,6 +83,10 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
         query, key, value, mask, causal, window, align, scale, dropout_p, return_lse,
         softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
     )  # fmt: skip
+    if has_functions:
+        problem.score_mod, problem.block_mask = score_mod, block_mask
+        results = attend_with_functions(problem)
+        return (results[0], results[1]) if return_lse else results[0]
     out, lse = attend(problem)
     return out if lse is None else (out, lse)
 

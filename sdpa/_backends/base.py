@@ -18,7 +18,7 @@ class Backend(ABC):
     refusal = "takes no"
 
     def __init__(self, name: str, options: tuple[str, ...]) -> None:
-        """`options` names all that it computes, `return_lse` included. It declines the rest."""
+        """`options` names all that it computes, among `Problem`'s fields. It declines the rest."""
         self.name, self.options = name, options
         self._unlisted = [each for each in OPTIONS if each.name not in options]
 
@@ -36,6 +36,10 @@ class Backend(ABC):
                 return f"{self.refusal} {option.name}"
         if problem.return_lse and "return_lse" not in self.options:
             return f"{self.refusal} return_lse"
+        if problem.score_mod is not None and "score_mod" not in self.options:
+            return f"{self.refusal} score_mod"
+        if problem.block_mask is not None and "block_mask" not in self.options:
+            return f"{self.refusal} block_mask"
         return None
 
     def wrong_device(self, problem: Problem) -> str | None:

@@ -12,10 +12,11 @@ from sdpa._compat.operators import has_float16_tiles
 from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, WINDOW
 from sdpa._core.problem import Problem
 from sdpa._ops.pair import OperatorPair
-from sdpa._ops.registration import register_kernel_operators
+from sdpa._ops.registration import register_flex_operators, register_kernel_operators
 
 _OPTIONS = (
     *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
+    *("score_mod", "block_mask"),
     *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
 )
 
@@ -66,4 +67,5 @@ def select_isa() -> None:
 
 select_isa()
 CPU = CpuBackend("cpu", register_kernel_operators("sdpa", "attention"))
+CPU.flex_operators = register_flex_operators("sdpa", "flex")
 CPU.left_to_torch = dtypes_left_to_torch()

@@ -15,9 +15,9 @@ from sdpa._core.options import DIFFERENTIABLE
 from sdpa._core.problem import Problem, Result
 from sdpa._core.softmax import Softmax, Upstream
 from sdpa._ops.autograd import call_forward
-from sdpa._ops.pair import OperatorPair
+from sdpa._ops.pair import FlexOperatorPair, OperatorPair
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, *TRACING_TYPES)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter, *TRACING_TYPES)
 
 # The tensor subclasses that the operators take, by name, and what registers their rules. A higher
 # layer fills this in, and pays for importing a subclass only once a call holds one.
@@ -29,6 +29,8 @@ class KernelBackend(Backend):
     head_dims: tuple[int, ...] | None = None
     # Whether the kernels need the value dim to equal the key dim. The smaller is then padded.
     equal_head_dims = False
+    # They serve calls with a `score_mod` or a `block_mask`, if the backend lists those.
+    flex_operators: FlexOperatorPair
 
     def __init__(self, name: str, options: tuple[str, ...], operators: OperatorPair) -> None:
         super().__init__(name, options)
@@ -38,11 +40,17 @@ class KernelBackend(Backend):
         for name in DIFFERENTIABLE:
             tensor = getattr(problem, name)
             if not (
-                tensor is None or type(tensor) in _PLAIN_TYPES or _load_rules(type(tensor).__name__)
+                tensor is None or type(tensor) in PLAIN_TYPES or _load_rules(type(tensor).__name__)
             ):
                 return f"takes no tensor subclass, got {type(tensor).__name__}"
         if problem.is_nested():
             return "takes no nested tensors"
+        if problem.inexpressible is not None:
+            return f"cannot express {problem.inexpressible}"
+        if problem.functions is not None:
+            for tensor in (problem.query, problem.key, problem.value, *problem.functions.tensors()):
+                if not (tensor is None or type(tensor) in PLAIN_TYPES):
+                    return f"takes no tensor subclass with functions, got {type(tensor).__name__}"
         slopes = problem.alibi_slopes
         if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
             return "has no gradient for alibi_slopes"
@@ -80,9 +88,10 @@ class KernelBackend(Backend):
     def _call(self, problem: Problem) -> tuple[Tensor, ...]:
         if problem.dropout_p:
             ensure_seed(problem)
+        operators = self.operators if problem.functions is None else self.flex_operators
         if self.head_dims is None or not self.pads(problem):
-            return call_forward(self.operators, problem)
-        out, row_max, row_sum = call_forward(self.operators, self._padded(problem))
+            return call_forward(operators, problem)
+        out, row_max, row_sum = call_forward(operators, self._padded(problem))
         return in_order_of(problem.query, out[..., : problem.value.shape[3]]), row_max, row_sum
 
     def _padded_dims(self, problem: Problem) -> list[int]:

@@ -4,9 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sdpa._core.autocast import without_autocast
 from sdpa._core.dropout import kept_weights
+from sdpa._core.function_formula import apply_functions
 from sdpa._core.layout import in_order_of
 from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, UNBOUNDED, WINDOW
 from sdpa._core.problem import Problem, accumulation_dtype
@@ -15,6 +17,7 @@ from sdpa._core.sequences import split_sequences
 # What the code below computes, or may safely ignore.
 FORMULA_OPTIONS = (
     *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
+    *("score_mod", "block_mask"),
     *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
 )
 
@@ -69,24 +72,36 @@ def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
     )
 
 
-def _dense_attention(problem: Problem) -> tuple[Tensor, Tensor]:
+def largest_scores(problem: Problem) -> Tensor:
+    """Each row's, in a problem without sequence tensors."""
+    with without_autocast(problem.query):
+        return pad(_scores(problem).detach(), (0, 1), value=-math.inf).amax(-1)
+
+
+def _scores(problem: Problem) -> Tensor:
+    """As they enter softmax."""
     assert problem.scale is not None
     dtype = accumulation_dtype(problem.query.dtype)
-    batch, heads, rows, _ = problem.query.shape
-    key = repeat_heads(problem.key.to(dtype), heads)
-    value = repeat_heads(problem.value.to(dtype), heads)
-
+    key = repeat_heads(problem.key.to(dtype), problem.query.shape[1])
     scores = problem.query.to(dtype) @ key.mT * problem.scale
     if problem.softcap:
         scores = problem.softcap * torch.tanh(scores / problem.softcap)
     if problem.alibi_slopes is not None:
         scores = scores - problem.alibi_slopes[:, :, None, None] * key_distances(problem).abs()
-    visible = inside_window(problem)
-    if problem.mask is not None and problem.mask.dtype == torch.bool:
-        visible = visible & problem.mask
-    elif problem.mask is not None:
-        scores = scores + problem.mask.to(dtype)
-    scores = torch.where(visible, scores, -math.inf)
+    visible, mask = inside_window(problem), problem.mask
+    if mask is not None and mask.dtype == torch.bool:
+        visible, mask = visible & mask, None
+    if problem.functions is not None:
+        visible = visible if mask is None else visible & (mask != -math.inf)
+        scores, visible = apply_functions(problem, scores, visible)
+    if mask is not None:
+        scores = scores + mask.to(dtype)
+    return torch.where(visible, scores, -math.inf)
+
+
+def _dense_attention(problem: Problem) -> tuple[Tensor, Tensor]:
+    scores, (batch, heads, rows, _) = _scores(problem), problem.query.shape
+    value = repeat_heads(problem.value.to(scores.dtype), heads)
 
     # A sink is one more key, with no value. One at -inf weighs nothing, and lets keys be empty.
     sinks = scores.new_full((heads,), -math.inf) if problem.sinks is None else problem.sinks

@@ -3,6 +3,7 @@
 import torch
 
 from sdpa._core.autocast import autocast_dtype, cast_inputs
+from sdpa._core.binding import bind_functions
 from sdpa._core.checks import check_inputs, check_options
 from sdpa._core.folding import Folded, Whole, fold
 from sdpa._core.problem import Problem, accumulation_dtype, default_scale
@@ -37,4 +38,9 @@ def normalise(problem: Problem, may_split: bool = True) -> Folded:
         problem.sinks = problem.sinks.to(accumulation_dtype(problem.query.dtype))
     if problem.mask is not None and problem.mask.dim() < 4:
         problem.mask = problem.mask[(None,) * (4 - problem.mask.dim())]
-    return Whole(problem, None) if lead is None else fold(problem, lead, may_split)
+    if problem.score_mod is None and problem.block_mask is None:
+        return Whole(problem, None) if lead is None else fold(problem, lead, may_split)
+    # Functions count batch entries, which a split would number anew.
+    folded = Whole(problem, None) if lead is None else fold(problem, lead, False)
+    bind_functions(problem)
+    return folded

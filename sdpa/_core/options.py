@@ -111,6 +111,14 @@ BACKWARD_ONLY = (
     "bool needs_mask_grad",
 )
 
+# What the flex operators take before all else. `Functions` holds them.
+FUNCTIONS = (
+    *("int[] score_program", "int[] mask_program", "SymInt[] integers", "Tensor[] captures"),
+    *("Tensor? kv_num_blocks", "Tensor? kv_indices"),
+    *("Tensor? full_kv_num_blocks", "Tensor? full_kv_indices"),
+    *("SymInt block_rows", "SymInt block_keys"),
+)
+
 
 def with_axis(axis: str) -> dict[str, int]:
     """The tensors that have `axis`, and which of their dimensions it is."""
@@ -125,6 +133,18 @@ def backward_schema(*prefix: str) -> str:
     return _schema((*prefix, *BACKWARD_ONLY), [f"grad_{name}" for name in DIFFERENTIABLE])
 
 
+def flex_forward_schema() -> str:
+    return forward_schema(*FUNCTIONS)
+
+
+def flex_backward_schema() -> str:
+    """It returns the gradients of DIFFERENTIABLE, and then one for each capture."""
+    return f"{_arguments((*FUNCTIONS, 'int[] gradient_program', *BACKWARD_ONLY))} -> Tensor[]"
+
+
 def _schema(prefix: tuple[str, ...], results: list[str]) -> str:
-    arguments = ", ".join([*prefix, *[each.declaration() for each in ARGUMENTS]])
-    return f"({arguments}) -> ({', '.join([f'Tensor {name}' for name in results])})"
+    return f"{_arguments(prefix)} -> ({', '.join([f'Tensor {name}' for name in results])})"
+
+
+def _arguments(prefix: tuple[str, ...]) -> str:
+    return f"({', '.join([*prefix, *[each.declaration() for each in ARGUMENTS]])})"

@@ -1,6 +1,7 @@
 """The one description of attention that every entry point builds and every backend reads."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa._core.functions import Functions
 from sdpa._core.options import DIFFERENTIABLE, NAMES, Arguments
 
 # (out, lse); the LSE is None unless the problem asks for it.
@@ -26,7 +28,7 @@ def default_scale(query: Tensor) -> float:
 
 @dataclass(slots=True, eq=False)
 class Problem(Arguments):
-    """The operators' arguments, and whether the caller wants the LSE.
+    """The operators' arguments, whether the caller wants the LSE, and any functions of the scores.
 
     An entry point may be looser than the operators, because dispatch normalises a problem before a
     backend sees it:
@@ -37,12 +39,20 @@ class Problem(Arguments):
     """
 
     return_lse: bool = False
+    score_mod: Callable[..., Any] | None = None
+    block_mask: Any = None
+    # Normalising traces those two into this. If it cannot, it says why and leaves out the programs.
+    functions: Functions | None = None
+    inexpressible: str | None = None
 
     def arguments(self) -> tuple[Any, ...]:
         """In the operators' order. `Problem(*arguments)` is the inverse."""
         if torch.compiler.is_dynamo_compiling():
             return tuple([getattr(self, name) for name in NAMES])
         return _read_arguments(self)
+
+    def captures(self) -> Sequence[Tensor]:
+        return () if self.functions is None else self.functions.captures
 
     def has_sequences(self) -> bool:
         """Whether any sequence tensor is given. If not, each batch entry is one sequence."""
@@ -64,6 +74,8 @@ class Problem(Arguments):
                 tensor = getattr(self, name)
                 if tensor is not None and tensor.requires_grad:
                     return True
+            if self.functions is not None:
+                return any(tensor.requires_grad for tensor in self.functions.captures)
         return False
 
     def result_dtype(self) -> torch.dtype:

@@ -17,10 +17,10 @@ from sdpa._core.problem import Problem
 
 def needs_formula(problem: Problem) -> bool:
     """Whether the call is under forward-mode AD, or a `torch.func` transform other than vmap."""
-    if may_be_transformed() and is_transformed(problem.arguments()):
+    if may_be_transformed() and is_transformed([*problem.arguments(), *problem.captures()]):
         # Under vmap a tangent cannot be seen, so any open dual level counts.
         return may_have_tangents() or not is_only_vmapped()
-    return may_have_tangents() and has_tangent(problem.arguments())
+    return may_have_tangents() and has_tangent([*problem.arguments(), *problem.captures()])
 
 
 def has_tangent(values: Iterable[object]) -> bool:

@@ -108,6 +108,8 @@ def describe(problem: Problem) -> str:
     features = (
         ("causal" if is_causal else "window", has_window),
         ("mask", problem.mask is not None),
+        ("block mask", problem.block_mask is not None),
+        ("score_mod", problem.score_mod is not None),
         ("softcap", problem.softcap),
         ("alibi", problem.alibi_slopes is not None),
         ("sinks", problem.sinks is not None),

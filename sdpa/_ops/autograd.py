@@ -13,13 +13,13 @@ from sdpa._compat.compiler import never_compiled
 from sdpa._compat.modes import is_tracing, is_transformed, may_be_transformed, may_have_tangents
 from sdpa._core.broadcasts import snapshot
 from sdpa._core.formula import reference_attention
+from sdpa._core.functions import BLOCK_LISTS
 from sdpa._core.options import DIFFERENTIABLE, NAMES, TENSORS
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Upstream
 from sdpa._core.transforms import has_tangent
 from sdpa._ops.pair import OperatorPair
 
-_MASK = DIFFERENTIABLE.index("mask")
 _TENSORS = [each.name for each in TENSORS]
 _SCALARS = [name for name in NAMES if name not in _TENSORS]
 _IN_SCHEMA_ORDER = [[*_TENSORS, *_SCALARS].index(name) for name in NAMES]
@@ -35,7 +35,7 @@ def call_forward(operators: OperatorPair, problem: Problem) -> tuple[Tensor, ...
         or is_tracing()
         or has_torch_function_unary(problem.query)
     ):
-        return operators.forward(*problem.arguments())
+        return operators.forward(*operators.forward_inputs(problem))
     return _differentiably(operators, problem)  # The dispatcher would only bring us there.
 
 
@@ -48,39 +48,42 @@ def autograd_kernel(operators: OperatorPair) -> Callable[..., Any]:
 
     @never_compiled
     def kernel(*inputs: Any) -> Any:
-        if may_have_tangents() and has_tangent(inputs):
+        problem, prefix = operators.split(inputs)
+        if may_have_tangents() and has_tangent([*inputs, *problem.captures()]):
             raise RuntimeError(f"{operators.forward} has no jvp: call it through sdpa.attention")
-        prefix = inputs[: operators.prefix_length]
-        return _differentiably(operators, Problem(*inputs[len(prefix) :]), *prefix)
+        return _differentiably(operators, problem, *prefix)
 
     return kernel
 
 
 def _differentiably(operators: OperatorPair, problem: Problem, *prefix: Any) -> tuple[Tensor, ...]:
     if problem.needs_grad() and not torch.is_inference_mode_enabled():
-        return FusedAttention.apply(*_read_differentiable(problem), operators, problem, prefix)
+        tensors = *_read_differentiable(problem), *problem.captures()
+        return FusedAttention.apply(*tensors, operators, problem, prefix)
     return operators.run_forward(problem, *prefix)
 
 
 class FusedAttention(torch.autograd.Function):
-    """Takes a problem's differentiable tensors, then the operators, the problem and a prefix."""
+    """Takes the differentiable tensors and captures, the operators, the problem and a prefix."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        ctx.operators, given, ctx.prefix = inputs[len(DIFFERENTIABLE) :]
+        ctx.operators, given, ctx.prefix = inputs[-3:]
         problem = Problem(*given.arguments())
-        problem.for_backward = True
+        problem.for_backward, functions = True, given.functions
+        problem.functions, tensors = functions, _read_tensors(problem)
+        ctx.functions = functions and functions.with_tensors([None] * len(BLOCK_LISTS))
         ctx.scalars, dtype = _read_scalars(problem), problem.result_dtype()
         # Backward subtracts `grad_out . out` from terms of nearly its size, so it needs `out`
         # before rounding.
         problem.wide_results = True
         out, row_max, row_sum = ctx.operators.run_forward(problem, *ctx.prefix)
         # Models cache masks and offsets during validation, and autograd cannot save those.
-        tensors = [
+        saved = [
             snapshot(each) if each is not None and each.is_inference() else each
-            for each in _read_tensors(problem)
+            for each in (tensors if functions is None else (*tensors, *functions.tensors()))
         ]
-        ctx.save_for_backward(out, row_max, row_sum, *tensors)
+        ctx.save_for_backward(out, row_max, row_sum, *saved)
         ctx.mark_non_differentiable(row_sum)
         ctx.set_materialize_grads(False)
         return out if out.dtype == dtype else out.to(dtype), row_max, row_sum
@@ -89,19 +92,21 @@ class FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
         grad_out, grad_lse, _ = upstream
         out, row_max, row_sum, *tensors = ctx.saved_tensors
-        saved = [*tensors, *ctx.scalars]
+        saved = [*tensors[: len(_TENSORS)], *ctx.scalars]
         problem = Problem(*[saved[at] for at in _IN_SCHEMA_ORDER])
+        if ctx.functions is not None:
+            problem.functions = ctx.functions.with_tensors(tensors[len(_TENSORS) :])
         if grad_out is None:
             grad_out = torch.zeros_like(out, dtype=problem.result_dtype())
         given = Upstream(grad_out, grad_lse, out, row_max, row_sum)
-        wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
+        wanted = ctx.needs_input_grad[:-3]
         return *gradients(ctx.operators, problem, given, wanted, *ctx.prefix), None, None, None
 
 
 def gradients(
     operators: OperatorPair, problem: Problem, given: Upstream, wanted: Sequence[bool], *prefix: Any
 ) -> list[Tensor | None]:
-    """Those of a problem's differentiable tensors that are `wanted`, and None for the others."""
+    """Those of a problem's differentiable tensors and captures that are `wanted`, or else None."""
     upstream = given.grad_out, given.grad_lse
     has_tangents = may_have_tangents() and (is_transformed(upstream) or has_tangent(upstream))
     if torch.is_grad_enabled() or has_tangents:
@@ -111,7 +116,7 @@ def gradients(
     # The switch may have been turned on since forward ran, or was exported.
     if torch.are_deterministic_algorithms_enabled():
         problem.deterministic = True
-    grads = operators.run_backward(problem, given, wanted[_MASK], *prefix)
+    grads = operators.gradients(problem, given, wanted, *prefix)
     return [grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True)]
 
 
@@ -121,12 +126,14 @@ def _differentiable_grads(
     """Gradients through the reference formula, for a backward that is itself differentiated."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        inputs = []
-        for name, is_wanted in zip(DIFFERENTIABLE, wanted, strict=True):
-            if is_wanted:
-                # A view of its own keeps each role's gradient apart when they share a tensor.
-                inputs.append(getattr(problem, name)[...])
-                setattr(problem, name, inputs[-1])
+        # A view of its own keeps each role's gradient apart when they share a tensor.
+        given = zip((*_read_differentiable(problem), *problem.captures()), wanted, strict=True)
+        views = [tensor[...] if is_wanted else tensor for tensor, is_wanted in given]
+        inputs = [view for view, is_wanted in zip(views, wanted, strict=True) if is_wanted]
+        for name, view in zip(DIFFERENTIABLE, views, strict=False):
+            setattr(problem, name, view)
+        if problem.functions is not None:
+            problem.functions = problem.functions._replace(captures=views[len(DIFFERENTIABLE) :])
         out, lse = reference_attention(problem)
     outputs, upstream = [out], [grad_out]
     if grad_lse is not None and lse.requires_grad:

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from sdpa._core.layout import empty_in_order_of
+from sdpa._core.options import FUNCTIONS
 from sdpa._core.problem import Problem, accumulation_dtype
+from sdpa._core.programs.format import arithmetic_dtype
+from sdpa._ops.pair import split_flex_backward_inputs
 
 
 def fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -33,3 +36,19 @@ def fake_backward(
         *[empty_in_order_of(tensor, tensor.shape, problem.result_dtype()) for tensor in inputs],
         *[row_max.new_empty((0,) if tensor is None else tensor.shape) for tensor in extras],
     )
+
+
+def fake_flex_backward(*inputs: Any) -> list[Tensor]:
+    problem, words, upstream, _ = split_flex_backward_inputs(inputs)
+    assert problem.functions is not None
+    gradient = problem.functions.read(words, "gradient", upstream.row_max.dtype)
+    learned = set() if gradient is None else gradient.accumulated()
+    return [
+        *fake_backward(*inputs[len(FUNCTIONS) + 1 :]),
+        *[
+            each.new_empty(each.shape, dtype=arithmetic_dtype(each.dtype))
+            if at in learned
+            else upstream.row_max.new_empty((0,))
+            for at, each in enumerate(problem.captures())
+        ],
+    ]

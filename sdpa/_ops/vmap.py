@@ -17,11 +17,12 @@ _BATCHED = with_axis("batch")
 def map_by_loop(op: Operator, info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> Batched:
     """One call per sample. Right for any operator and arguments."""
 
-    def sample(index: int) -> list[Any]:
-        pairs = zip(arguments, in_dims, strict=True)
-        return [value if dim is None else value.select(dim, index) for value, dim in pairs]
+    def sample(value: Any, dim: Any, index: int) -> Any:
+        if isinstance(dim, (list, tuple)):
+            return [sample(*pair, index) for pair in zip(value, dim, strict=True)]
+        return value if dim is None else value.select(dim, index)
 
-    calls = [op(*sample(index)) for index in range(info.batch_size)]
+    calls = [op(*sample(arguments, in_dims, index)) for index in range(info.batch_size)]
     results = tuple(torch.stack(parts) for parts in zip(*calls, strict=True))
     return results, (0,) * len(results)
 

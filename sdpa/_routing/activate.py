@@ -8,7 +8,7 @@ import torch
 from torch.nn import attention as torch_attention
 
 from sdpa._compat.compiler import key_compiled_code_on
-from sdpa._routing import function, multi_head, state, varlen
+from sdpa._routing import flex, function, multi_head, state, varlen
 from sdpa._routing.state import routing
 
 # Our name for `torch.nn.attention.activate_flash_attention_impl`.
@@ -88,7 +88,7 @@ def _install_kernels() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for route in (function, multi_head, varlen):
+        for route in (function, multi_head, varlen, flex):
             route.register(library)
     return library
 

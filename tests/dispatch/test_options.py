@@ -14,6 +14,7 @@ from sdpa._core import options
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Upstream
 from sdpa._dispatch.ranking import BACKENDS
+from sdpa.flex_attention import create_block_mask
 from tests.support import oracle
 from tests.support.compare import F64, assert_close, leaf, randn
 from tests.support.spying import qkv
@@ -38,7 +39,7 @@ def test_the_operators_have_the_tables_schemas():
 
 @pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
 def test_a_backend_lists_only_real_options(backend):
-    assert set(backend.options) <= {*options.NAMES, "return_lse"}
+    assert set(backend.options) <= {*options.NAMES, "return_lse", "score_mod", "block_mask"}
 
 
 @each_option
@@ -69,6 +70,8 @@ CHANGES = {
     "sinks": torch.ones(3),
     "dropout_p": 0.5,
     "return_lse": True,
+    "score_mod": lambda score, *indices: 2 * score,
+    "block_mask": create_block_mask(lambda b, h, i, j: j != 1, None, None, 7, 9, "cpu"),
 }
 
 

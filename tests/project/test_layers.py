@@ -9,7 +9,7 @@ from tests.support.sources import MODULES, ROOT, imported_names
 # From the top. The parts on one line do not import each other.
 LAYERS = [
     "sdpa sdpa.__main__",
-    "sdpa.flash_attn sdpa.integrations sdpa.distributed",
+    "sdpa.flash_attn sdpa.flex_attention sdpa.integrations sdpa.distributed",
     "sdpa.distributed._flops",
     "sdpa.distributed._dtensor sdpa.distributed._tensor_parallel",
     "sdpa.distributed._sequence",

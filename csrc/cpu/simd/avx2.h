@@ -6,6 +6,7 @@
 #include "cpu/simd/pack.h"
 
 #define SDPA_ISA avx2
+#define SDPA_ISA_TESTS_BITS
 
 namespace sdpa::cpu::SDPA_ISA {
 
@@ -48,6 +49,10 @@ SDPA_INLINE Floats load_floats(const Visibility* from) {
 
 SDPA_INLINE void store_halves(Half* to, Floats values) {
   write_unaligned(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC));
+}
+
+SDPA_INLINE bool has_no_bits(WideWords words) {
+  return _mm256_testz_si256((__m256i)words, (__m256i)words);
 }
 
 struct WideProduct {

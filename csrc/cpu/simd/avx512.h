@@ -16,6 +16,7 @@
 #define SDPA_ISA avx512
 #endif
 #define SDPA_ISA_SCALES_BY_POWERS_OF_TWO
+#define SDPA_ISA_TESTS_BITS
 
 namespace sdpa::cpu::SDPA_ISA {
 
@@ -59,6 +60,10 @@ struct PartialBytes {
     _mm256_mask_storeu_epi8(to, first(count), _mm512_castsi512_si256((__m512i)bytes));
   }
 };
+
+SDPA_INLINE bool has_no_bits(WideWords words) {
+  return _mm512_test_epi32_mask((__m512i)words, (__m512i)words) == 0;
+}
 
 struct WideProduct {
   SDPA_INLINE WideWords operator()(WideWords words, uint32_t factor) const {

@@ -8,7 +8,7 @@
 //   PartialBytes                                              less than a vector, without overrun
 //   WideProduct                                               32 x 32 -> 64 bits, for Philox
 //
-// All else is ordinary arithmetic on vectors, in vector.h and math.h.
+// All else is ordinary arithmetic on vectors, in vector.h, math.h and functions.h.
 #pragma once
 
 #include <cstdint>

@@ -206,6 +206,16 @@ SDPA_INLINE LaneOf<Reals> reduce(Reals x, Combine combine) {
   return x[0];
 }
 
+// Whether no bit of any lane is set.
+template <class Lanes>
+SDPA_INLINE bool is_zero(Lanes lanes) {
+#ifdef SDPA_ISA_TESTS_BITS
+  return has_no_bits((WideWords)lanes);
+#else
+  return reduce((WideWords)lanes, [](WideWords a, WideWords b) { return a | b; }) == 0;
+#endif
+}
+
 template <class Reals>
 SDPA_INLINE LaneOf<Reals> max_lane(Reals x) {
   return reduce(x, [](Reals a, Reals b) { return max(a, b); });

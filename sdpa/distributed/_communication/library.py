@@ -9,13 +9,12 @@ from sdpa._compat.compiler import never_compiled
 from sdpa._core.options import backward_schema, forward_schema
 from sdpa._ops.fakes import fake_backward, fake_forward
 from sdpa._ops.pair import OperatorPair
+from sdpa._ops.registration import Kernel, after
 from sdpa.distributed._communication.channel import Channel
 
 _NAMESPACE = "sdpa_distributed"
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # A replay would skip the roll call and the hooks.
 LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
-
-Kernel = Callable[..., Any]
 
 
 def operator(name: str, schema: str | None = None) -> Callable[[Kernel], Any]:
@@ -36,18 +35,15 @@ def define_pair(
             f"{name}_{way}{schema}", tags=(*_TAGS, torch.Tag.pt2_compliant_tag)
         )
         LIBRARY.impl(defined, never_compiled(kernel), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"{_NAMESPACE}::{defined}", after(prefix, fake), lib=LIBRARY)
+        torch.library.register_fake(
+            f"{_NAMESPACE}::{defined}", after(len(prefix), fake), lib=LIBRARY
+        )
     return OperatorPair(
         _NAMESPACE,
         name,
         len(prefix),
         f"{name} has no second derivative: create_graph must be False",
     )
-
-
-def after(prefix: tuple[str, ...], function: Kernel) -> Kernel:
-    """`function` of the arguments that follow `prefix`."""
-    return lambda *inputs: function(*inputs[len(prefix) :])
 
 
 def keep_scalars(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

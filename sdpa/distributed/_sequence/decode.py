@@ -15,9 +15,10 @@ from sdpa._core.problem import Problem
 from sdpa._core.softmax import LENGTH_DIM, Softmax, share_of, weight_of
 from sdpa._dispatch.ranking import BACKENDS
 from sdpa._ops.fakes import fake_forward
+from sdpa._ops.registration import after
 from sdpa.distributed._communication.arguments import name_and_size
 from sdpa.distributed._communication.channel import Channel
-from sdpa.distributed._communication.library import after, operator
+from sdpa.distributed._communication.library import operator
 from sdpa.distributed._communication.roll_call import open_channel, refusing_together
 from sdpa.distributed._sequence.forms import PREFIX, as_result, option_terms
 from sdpa.distributed._sequence.planning import (
@@ -92,7 +93,7 @@ def _decode(group_name: str, backend: str, *arguments: Any) -> tuple[Tensor, Ten
     return as_result(out, query, problem), row_max, row_sum
 
 
-_decode.register_fake(after(PREFIX, fake_forward))
+_decode.register_fake(after(len(PREFIX), fake_forward))
 
 
 def _check_filled_slots(problem: Problem) -> None:

@@ -23,6 +23,8 @@ def plan_across_ranks(query: Tensor, key: Tensor, value: Tensor, options: dict[s
     problem = attention_problem(query, key, value, **options)
     if isinstance(problem.alibi_slopes, Tensor) and problem.alibi_slopes.requires_grad:
         raise RuntimeError("alibi_slopes must not require grad across ranks: detach them")
+    if problem.score_mod is not None or problem.block_mask is not None:
+        raise RuntimeError("score_mod and block_mask must be None across ranks")
     return plan_with_lse(problem)
 
 

@@ -77,9 +77,7 @@ class Driver:
             kernels = cpu_sources(self.folder / "generated", self.machine)
         write_sources(self.folder / "generated", kernels)
         omissions = [] if self.dtypes == DTYPES else ["-Wno-switch"]
-        core = [
-            Source(CSRC / "cpu" / f"{name}.cpp") for name in ("features", "kernels", "schedule")
-        ]
+        core = [Source(path) for path in sorted((CSRC / "cpu").rglob("*.cpp"))]
         harness = [Source(HERE / f"{name}.cpp") for name in ("driver", "problem", "reference")]
 
         build = Build(self.folder, self.compiler)

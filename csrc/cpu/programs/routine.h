@@ -1,0 +1,74 @@
+// A program made ready for one call: specialised to its sizes, and sorted into stages by what each
+// value depends on. Only the last stage runs for every score.
+#pragma once
+
+#include <array>
+
+#include "cpu/programs/program.h"
+
+namespace sdpa::cpu {
+
+// As bits: a value that depends on both the row and the key belongs to kPerScore.
+enum Stage : uint8_t { kPerHead, kPerRow, kPerKey, kPerScore, kStages };
+
+// An instruction on registers, each of which holds many lanes. Places have become offsets, so kLoad
+// and kAccumulate take one in `a`. kCast goes from `type` to the Type in `immediate`.
+struct Step {
+  Op op;
+  Type type;  // Of the operands.
+  int32_t to, a, b, c;
+  int64_t immediate;  // A constant's bits, a capture's number, or whether a quotient is small.
+};
+
+// Repeats a value of an earlier stage over the lanes of a later one.
+struct Spread {
+  int32_t to, from;
+};
+
+struct Routine {
+  // Lanes hold float and int32 where that loses nothing, and otherwise double and int64.
+  bool is_wide = false;
+  bool may_fault = false, reads_score = false, reads_batch = false, reads_head = false;
+  int32_t registers = 0, result = kNone;
+  std::array<std::vector<Step>, kStages> steps;
+  std::array<std::array<std::vector<Spread>, kStages>, kStages> spreads;  // [from][to]
+  std::vector<Capture> captures;
+
+  // Whether it only hands on its input.
+  bool is_idle() const {
+    const std::vector<Step>& last = steps[kPerScore];
+    return last.size() == 1 && (last[0].op == Op::kScore || last[0].op == Op::kGrad);
+  }
+};
+
+// A score whose function met a fault becomes this NaN. Hiding overwrites it, so any that is left
+// was visible.
+constexpr uint64_t kFaultBits = 0x7FFF'A017'0000'0000;
+
+// What a block of scores is. A survey's findings are these bits, too.
+enum BlockState : uint8_t { kHiddenBlock, kPartialBlock, kFullBlock };
+enum Finding : uint8_t { kSomeShown = 1, kSomeHidden = 2 };
+
+// A table of BlockState, (batch, heads, row blocks, key blocks), and the size of a block.
+struct BlockTable {
+  Capture states;
+  int64_t rows = 1, keys = 1;
+};
+
+struct Extents {
+  int64_t batch, heads, rows, keys;
+};
+
+// What a routine's result is.
+enum class Purpose {
+  kScores,    // The new scores.
+  kHiding,    // The scores, with -inf for those that the mask hides.
+  kSurvey,    // Each score's Finding. A fault counts as both.
+  kGradient,  // The old scores' gradients.
+};
+
+// With a table, a mask holds only in its partial blocks.
+Routine lower(const Program& program, Purpose purpose, const Operands& operands, Extents extents,
+              const BlockTable* table = nullptr);
+
+}  // namespace sdpa::cpu

@@ -1,0 +1,1 @@
+"""Score and mask functions as small typed programs, which every backend can run."""
