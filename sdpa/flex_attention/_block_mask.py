@@ -51,9 +51,11 @@ def create_block_mask(
     like = torch.empty(0, device=_default_device() if device is None else device)
     function = lift_mask(mask_mod, like) if torch.compiler.is_dynamo_compiling() else mask_mod
     states = _classify(function, like, sizes, block)
-    partial = _listed(states == PARTIAL if separate_full_blocks else states != HIDDEN)
-    full = _listed(states == FULL) if separate_full_blocks else (None, None)
-    return BlockMask.from_kv_blocks(*partial, *full, block, mask_mod, (Q_LEN, KV_LEN))
+    counts, indices = _listed(states == PARTIAL if separate_full_blocks else states != HIDDEN)
+    full_counts, full_indices = _listed(states == FULL) if separate_full_blocks else (None, None)
+    return BlockMask.from_kv_blocks(
+        counts, indices, full_counts, full_indices, block, mask_mod, (Q_LEN, KV_LEN)
+    )
 
 
 @run_while_tracing
