@@ -168,20 +168,6 @@ void BlockMap::draw(int64_t index, Interpreter* surveyor) {
   band.reach = cells_of(band).trim(band.reach, Cell::kClear);
 }
 
-Range BlockMap::reach(int64_t batch, int64_t head, Range rows) const {
-  Range hull;
-  for (int64_t row = rows.begin; row < rows.end; row = round_up(row + 1, kCellRows))
-    hull = hull.hull(band_of(batch, head, row).reach);
-  return hull;
-}
-
-int64_t BlockMap::most_keys(int64_t batch, int64_t head, Range rows) const {
-  int64_t most = 0;
-  for (int64_t row = rows.begin; row < rows.end; row = round_up(row + 1, kCellRows))
-    most = larger(most, band_of(batch, head, row).seen_keys);
-  return most;
-}
-
 void classify_blocks(const Program& mask, const Operands& operands, Extents extents,
                      int64_t block_rows, int64_t block_keys, uint8_t* states,
                      const ThreadPool& pool) {

@@ -33,10 +33,20 @@ class BlockMap {
   const Routine& hiding() const { return hiding_; }
 
   // The keys from the first to the last that any of the rows may see.
-  Range reach(int64_t batch, int64_t head, Range rows) const;
+  Range reach(int64_t batch, int64_t head, Range rows) const {
+    Range hull;
+    for (int64_t row = rows.begin; row < rows.end; row = round_up(row + 1, kCellRows))
+      hull = hull.hull(band_of(batch, head, row).reach);
+    return hull;
+  }
 
   // How many keys the rows see, at most, when they go in bands.
-  int64_t most_keys(int64_t batch, int64_t head, Range rows) const;
+  int64_t most_keys(int64_t batch, int64_t head, Range rows) const {
+    int64_t most = 0;
+    for (int64_t row = rows.begin; row < rows.end; row = round_up(row + 1, kCellRows))
+      most = larger(most, band_of(batch, head, row).seen_keys);
+    return most;
+  }
 
   // Cuts the cells that a row's band does not see off both ends of a range of keys.
   Range trim(int64_t batch, int64_t head, int64_t row, Range keys) const {

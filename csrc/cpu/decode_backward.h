@@ -70,7 +70,7 @@ class DecodeBackwardWorker {
 
   void sweep() {
     const Sequence& sequence = group_.sequence;
-    const Range seen = sequence.keys_seen_by_any({0, sequence.rows});
+    const Range seen = decoded_keys(params_, sequence);
     const Range owed = params_.key_gradients_are_zero ? Range{} : Range{0, sequence.keys};
     int64_t written = 0;
     group_.sweep(seen, [&](const auto& keys, const auto& values, Range range) {

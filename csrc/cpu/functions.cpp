@@ -62,6 +62,7 @@ void Functions::plan_gradients(const Program& gradient, const Operands& operands
     const int64_t capture = capture_at(gradient, each.a);
     const int64_t elements = operands.captures[capture].elements();
     learned_[capture] = {elements, each.type == Type::kFloat64, elements <= kLargestCopiedSum};
+    has_copied_sums_ |= learned_[capture]->is_copied;
     if (learned_[capture]->is_copied) continue;
     // Two places in one tensor, such as [row, key] and [key, row], may meet anywhere.
     const auto is_apart_by = [&, is_alone = ++uses[capture] == 1](Op input) {
@@ -71,11 +72,6 @@ void Functions::plan_gradients(const Program& gradient, const Operands& operands
     sharing_.heads |= !is_apart_by(Op::kHead);
     sharing_.parts |= !is_apart_by(Op::kRow) && !is_apart_by(Op::kKey);
   }
-}
-
-bool Functions::has_copied_sums() const {
-  return std::any_of(learned_.begin(), learned_.end(),
-                     [](const auto& each) { return each && each->is_copied; });
 }
 
 void FunctionRunner::prepare() {

@@ -40,7 +40,7 @@ class Functions {
   // Each worker sums a small gradient in a copy of its own. The result then depends on which worker
   // takes which item, so that must be fixed. A large one is summed in place, and constrains the
   // plan.
-  bool has_copied_sums() const;
+  bool has_copied_sums() const { return has_copied_sums_; }
   Sharing sharing() const { return sharing_; }
 
   // Whether a visible score met a bad index or a division by zero.
@@ -61,6 +61,7 @@ class Functions {
   std::optional<BlockMap> blocks_;
   std::vector<std::optional<Learned>> learned_;
   Sharing sharing_;
+  bool has_copied_sums_ = false;
   mutable std::atomic<bool> faulted_{false};
 };
 

@@ -95,16 +95,6 @@ double decode_cost(const ForwardParams& params, const Sequence& sequence, Range 
   });
 }
 
-// From the first to the last key that any head of a decoded sequence sees.
-Range decoded_keys(const ForwardParams& params, const Sequence& sequence) {
-  const Range rows{0, sequence.rows}, in_window = sequence.keys_seen_by_any(rows);
-  const BlockMap* blocks = blocks_of(params);
-  Range shown = blocks ? Range{} : in_window;
-  for (int64_t head = 0; blocks && head < params.heads; ++head)
-    shown = shown.hull(blocks->reach(sequence.index, head, rows));
-  return shown.intersect(in_window);
-}
-
 Sharing sharing_of(const BackwardParams& params) {
   Sharing sharing = params.functions ? params.functions->sharing() : Sharing{};
   if (const TensorView& mask = params.grad_mask) {
@@ -247,6 +237,16 @@ int64_t useful_splits(int64_t rows, int64_t keys, double shares) {
 }
 
 }  // namespace
+
+Range decoded_keys(const ForwardParams& params, const Sequence& sequence) {
+  const Range rows{0, sequence.rows}, in_window = sequence.keys_seen_by_any(rows);
+  const BlockMap* blocks = blocks_of(params);
+  if (!blocks) return in_window;
+  Range shown;
+  for (int64_t head = 0; head < params.heads; ++head)
+    shown = shown.hull(blocks->reach(sequence.index, head, rows));
+  return shown.intersect({0, in_window.end});
+}
 
 ForwardPlan plan_forward(const ForwardParams& params, int64_t threads, int64_t tile_bytes) {
   const int64_t group = group_heads(params);

@@ -133,6 +133,10 @@ BackwardPlan plan_backward(const BackwardParams& params, int64_t threads, int64_
 // The same with one part, and no blocks.
 BackwardPlan plan_decode_backward(const BackwardParams& params, int64_t threads);
 
+// From the first to the last key that any head of a decoded sequence sees. A block mask is applied
+// to runs of cells, so there it begins on a cell's edge, and no vector of keys spans two runs.
+Range decoded_keys(const ForwardParams& params, const Sequence& sequence);
+
 // All rows of one group, against a range of keys.
 struct DecodeItem {
   int64_t sequence, first_head;

@@ -22,6 +22,7 @@ def test_aarch64_under_qemu():
     ).build()
     assert driver.supported_isas() == ["neon", "portable"]
     driver.check("neon", problems=300, most_work=1e7)
+    driver.fuzz("neon", trials=200)
     driver.check("portable", problems=100, most_work=1e7)
 
 
@@ -51,3 +52,4 @@ def test_clang():
     assert "portable" in driver.supported_isas()
     for isa in driver.supported_isas():
         driver.check(isa, problems=300)
+        driver.fuzz(isa, trials=300)

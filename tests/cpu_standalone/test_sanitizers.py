@@ -22,6 +22,7 @@ def test_memory_and_undefined_behaviour(target):
     driver = Driver(f"asan_{target.name}", isas, flags=MEMORY).build()
     for isa in isas:
         driver.check(isa.name, problems=600)
+    driver.fuzz(target.name, trials=1000)
 
 
 def test_memory_and_undefined_behaviour_on_the_models():

@@ -20,7 +20,7 @@ class Access {
   static constexpr int kWidth = kLanes<Real>;
 
  public:
-  static void load(const Capture& capture, uint64_t span, Lanes<Real> lanes) {
+  static void load(const Capture& capture, uint64_t span, const Lanes<Real>& lanes) {
     const auto as = [&](auto element) {
       load(static_cast<const decltype(element)*>(capture.data), span, lanes);
     };
@@ -41,12 +41,21 @@ class Access {
   }
 
   // An offset outside the gradient adds nothing.
+  static void accumulate(GradientSums sums, uint64_t size, const Lanes<Real>& lanes) {
+    if (sums.is_double) return accumulate(static_cast<double*>(sums.data), size, lanes);
+    accumulate(static_cast<float*>(sums.data), size, lanes);
+  }
+
+ private:
   template <class Sum>
   static void accumulate(Sum* sums, uint64_t size, Lanes<Real> lanes) {
     using Sums = Pack<Sum, kWidth * sizeof(Sum)>;
     for (int64_t i = 0; i < lanes.vectors; ++i) {
-      const Offsets offsets(lanes.a + i);
-      const Reals terms = lanes.b[i];
+      const Offsets offsets(lanes.a.at(i));
+      Reals terms = lanes.b[i];
+      // Terms for the same elements add up here first.
+      while (i + 1 < lanes.vectors && is_zero((Bits)lanes.a[i] ^ (Bits)lanes.a[i + 1]))
+        terms += lanes.b[++i];
       if (offsets.are_equal() && offsets.first < size) {
         sums[offsets.first] += sum_lanes(terms);
       } else if (offsets.rise_within(size)) {
@@ -62,14 +71,15 @@ class Access {
     }
   }
 
- private:
   // Negative ones read as huge.
   struct Offsets {
-    SDPA_INLINE explicit Offsets(const Reals* stored)
-        : stored(stored), first((*this)[0]), steps((Bits)*stored - LaneOf<Bits>(first)) {}
+    SDPA_INLINE explicit Offsets(const Real* stored)
+        : stored(stored),
+          first((*this)[0]),
+          steps(read_unaligned<Bits>(stored) - LaneOf<Bits>(first)) {}
 
     SDPA_INLINE uint64_t operator[](int lane) const {
-      return read_unaligned<LaneOf<Integers>>(reinterpret_cast<const Real*>(stored) + lane);
+      return read_unaligned<LaneOf<Integers>>(stored + lane);
     }
     SDPA_INLINE bool are_equal() const { return is_zero(steps); }
     SDPA_INLINE bool rise_within(uint64_t size) const {
@@ -80,7 +90,7 @@ class Access {
       return is_zero(steps + lane_numbers<LaneOf<Bits>>()) && first < size && first >= kWidth - 1;
     }
 
-    const Reals* stored;
+    const Real* stored;
     uint64_t first;
     Bits steps;
   };
@@ -117,21 +127,21 @@ class Access {
   static __attribute__((noinline)) void load(const Element* data, uint64_t span,
                                              Lanes<Real> lanes) {
     for (int64_t i = 0; i < lanes.vectors; ++i) {
-      const Offsets offsets(lanes.a + i);
+      const Offsets offsets(lanes.a.at(i));
       const auto element = [&](int lane) {
         return lane_of(data[std::min(offsets[lane], span - 1)]);
       };
       if (offsets.rise_within(span)) {
-        lanes.to[i] = consecutive(data + offsets.first);
+        lanes.to.set(i, consecutive(data + offsets.first));
       } else if (offsets.are_equal()) {
-        lanes.to[i] = (Reals)splat(element(0));
+        lanes.to.set(i, (Reals)splat(element(0)));
       } else if (offsets.fall_within(span)) {
         const Reals backwards = consecutive(data + offsets.first - (kWidth - 1));
-        lanes.to[i] = shuffle<Reversed>(backwards, backwards);
+        lanes.to.set(i, shuffle<Reversed>(backwards, backwards));
       } else {
         Vector<decltype(element(0))> gathered{};
         SDPA_UNROLL for (int lane = 0; lane < kWidth; ++lane) gathered[lane] = element(lane);
-        lanes.to[i] = (Reals)gathered;
+        lanes.to.set(i, (Reals)gathered);
       }
     }
   }

@@ -7,6 +7,17 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
+// A run of vectors. With a step of zero, they are all the same one.
+template <class Real>
+struct Cursor {
+  Real* first;
+  int64_t step;
+
+  SDPA_INLINE Real* at(int64_t i) const { return first + i * step; }
+  SDPA_INLINE Vector<Real> operator[](int64_t i) const { return load(at(i)); }
+  SDPA_INLINE void set(int64_t i, Vector<Real> values) const { store(at(i), values); }
+};
+
 // The registers of one step. A lane holds a Real, or an integer of that size. True is all ones.
 template <class Real>
 struct Lanes {
@@ -14,35 +25,36 @@ struct Lanes {
   using Integers = elementary::IntegersOf<Reals>;
   using Bits = BitsOf<Reals>;  // Their sums may wrap round.
 
-  Reals *to, *a, *b, *c;
+  Cursor<Real> to, a, b, c;
   int64_t vectors;
 
   // to = function(a), or function(a, b), with the lanes read as Given.
   template <class Given, class Function>
   SDPA_INLINE void map(Function function) const {
     const auto [into, left, right, _, count] = *this;
-    SDPA_UNROLL_BY(2) for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = 0; i < count; ++i) {
       if constexpr (std::is_invocable_v<Function, Given>) {
-        into[i] = (Reals)function((Given)left[i]);
+        into.set(i, (Reals)function((Given)left[i]));
       } else {
-        into[i] = (Reals)function((Given)left[i], (Given)right[i]);
+        into.set(i, (Reals)function((Given)left[i], (Given)right[i]));
       }
     }
   }
 };
 
 template <class Real>
-void select_lanes(Lanes<Real> lanes) {
+void select_lanes(const Lanes<Real>& lanes) {
   using Bits = typename Lanes<Real>::Bits;
-  SDPA_UNROLL_BY(2) for (int64_t i = 0; i < lanes.vectors; ++i) {
-    const Bits condition = (Bits)lanes.a[i];
-    lanes.to[i] = (Vector<Real>)((condition & (Bits)lanes.b[i]) | (~condition & (Bits)lanes.c[i]));
+  const auto [into, conditions, if_true, if_false, count] = lanes;
+  for (int64_t i = 0; i < count; ++i) {
+    const Bits condition = (Bits)conditions[i];
+    into.set(i, (Vector<Real>)((condition & (Bits)if_true[i]) | (~condition & (Bits)if_false[i])));
   }
 }
 
 // As Python rounds it. Dividing by zero gives zero, and the program reports it as a fault.
 template <class Real>
-void divide_integers(const Step& step, Lanes<Real> lanes) {
+void divide_integers(const Step& step, const Lanes<Real>& lanes) {
   using Integers = typename Lanes<Real>::Integers;
   using Bits = typename Lanes<Real>::Bits;
   const auto divide = [&](auto quotient_of) SDPA_INLINED {
@@ -69,7 +81,7 @@ void divide_integers(const Step& step, Lanes<Real> lanes) {
 }
 
 template <class Real>
-void compute_on_integers(const Step& step, Lanes<Real> lanes) {
+void compute_on_integers(const Step& step, const Lanes<Real>& lanes) {
   using I = typename Lanes<Real>::Integers;
   using U = typename Lanes<Real>::Bits;
   constexpr unsigned kLastBit = 8 * sizeof(Real) - 1;
@@ -101,7 +113,7 @@ void compute_on_integers(const Step& step, Lanes<Real> lanes) {
 
 // To an integer, or to the precision of a narrower real.
 template <class Real>
-void cast_reals(Type to, Lanes<Real> lanes) {
+void cast_reals(Type to, const Lanes<Real>& lanes) {
   using Reals = Vector<Real>;
   using Singles = Pack<float, kLanes<Real> * sizeof(float)>;
   using Words = Pack<uint32_t, sizeof(Singles)>;
@@ -124,7 +136,7 @@ void cast_reals(Type to, Lanes<Real> lanes) {
 }
 
 template <class Real>
-void compute_on_reals(const Step& step, Lanes<Real> lanes) {
+void compute_on_reals(const Step& step, const Lanes<Real>& lanes) {
   using R = Vector<Real>;
   namespace e = elementary;
   const auto map = [&](auto function) SDPA_INLINED { lanes.template map<R>(function); };

@@ -9,7 +9,7 @@ namespace sdpa::cpu {
 
 using Node = Graph::Node;
 
-Node Graph::add(Step step, bool gives_real, Bounds bounds, uint8_t stage) {
+Node Graph::add(Step step, bool gives_real, Bounds bounds, Stage stage) {
   const bool is_known = !gives_real && bounds.least == bounds.most;
   if (is_known && step.op != Op::kConstant) return integer(int64_t(bounds.least));
   step.to = steps_.size();
@@ -21,16 +21,32 @@ Node Graph::add(Step step, bool gives_real, Bounds bounds, uint8_t stage) {
   Value value{bounds, stage, gives_real, step.op == Op::kScore || step.op == Op::kGrad};
   for (const Node operand : {step.a, step.b, step.c}) {
     if (operand == kNone) continue;
-    value.stage |= values_[operand].stage;
+    value.stage = joined(value.stage, values_[operand].stage);
     value.follows_score |= values_[operand].follows_score;
   }
+  if (value.stage == kPerHead && !gives_real) value.origin = step.to;
   steps_.push_back(step);
   values_.push_back(value);
   return step.to;
 }
 
-Node Graph::input(Op op, Type type, Stage stage, Bounds bounds) {
-  return add({op, type, 0, kNone, kNone, kNone, 0}, is_real(type), bounds, stage);
+Node Graph::counter(Op op, Stage stage, Bounds bounds, int64_t per_row, int64_t per_key) {
+  const Node zero = integer(0);
+  const Node node = add({op, Type::kInt64, 0, kNone, kNone, kNone, stage}, false, bounds, stage);
+  if (values_[node].stage != kPerHead)
+    values_[node] = {bounds, stage, false, false, zero, per_row, per_key};
+  return node;
+}
+
+Node Graph::index(Op op) {
+  const auto below = [](int64_t count) { return Bounds{0, std::fmax(count - 1, 0)}; };
+  if (op == Op::kRow) return counter(op, kPerRow, below(extents_.rows), 1, 0);
+  if (op == Op::kKey) return counter(op, kPerKey, below(extents_.keys), 0, 1);
+  return counter(op, kPerHead, below(op == Op::kBatch ? extents_.batch : extents_.heads), 0, 0);
+}
+
+Node Graph::per_score(Op op) {
+  return add({op, Type::kFloat32, 0, kNone, kNone, kNone, 0}, true, {}, kPerScore);
 }
 
 Node Graph::integer(int64_t number) {
@@ -68,6 +84,14 @@ Node Graph::on_integers(Op op, Node a, Node b) {
   if ((commutes || ignores_zero || op == Op::kFloorDiv) && right.is(neutral)) return a;
   if (commutes && left.is(neutral)) return b;
 
+  const Value first = values_[a], second = values_[b == kNone ? a : b];
+  if (is_comparison(op) && joined(first.stage, second.stage) == kPerScore &&
+      std::isfinite(left.size() + right.size()) && first.origin != kNone &&
+      second.origin != kNone) {
+    const Node gap = on_integers(Op::kSub, a, b);
+    if (values_[gap].stage == kPerDiagonal) return on_integers(op, gap, integer(0));
+  }
+
   const bool divides = op == Op::kFloorDiv || op == Op::kRemainder;
   if (divides && right.least == right.most && right.most > 0) {
     const int64_t divisor = right.most;
@@ -79,7 +103,34 @@ Node Graph::on_integers(Op op, Node a, Node b) {
   }
   // No vector unit divides integers. Below this size, a quotient of reals has the same floor.
   const bool is_small = divides && left.hull(right).size() < (is_wide_ ? 0x1p51 : 0x1p22);
-  return add({op, Type::kInt64, 0, a, b, kNone, is_small}, false, integer_bounds(op, left, right));
+  const Step step{op, Type::kInt64, 0, a, b, kNone, is_small};
+  return follow_slopes(add(step, false, integer_bounds(op, left, right)), op, a, b);
+}
+
+// A sum such as (row + offset) - key moves to the stage of diagonals.
+Node Graph::follow_slopes(Node result, Op op, Node a, Node b) {
+  if (op > Op::kMul || values_[result].stage == kPerHead) return result;
+  Value left = values_[a], right = values_[b];
+  if (left.origin == kNone || right.origin == kNone) return result;
+  if (!std::isfinite(values_[result].bounds.size())) return result;
+  if (op == Op::kMul && left.stage == kPerHead) std::swap(left, right);
+  if (op == Op::kMul && right.bounds.least != right.bounds.most) return result;
+  const auto combined = [&](int64_t own, int64_t other) {
+    return op == Op::kAdd   ? own + other
+           : op == Op::kSub ? own - other
+                            : own * int64_t(right.bounds.most);
+  };
+  const int64_t per_row = combined(left.per_row, right.per_row),
+                per_key = combined(left.per_key, right.per_key);
+  const Node origin = on_integers(op, left.origin, right.origin);
+  if (values_[result].stage == kPerScore && per_row == -per_key) {
+    const Bounds all{1.0 - extents_.keys, extents_.rows - 1.0};
+    const Node diagonal = counter(Op::kRow, kPerDiagonal, all, 1, -1);
+    return on_integers(Op::kAdd, on_integers(Op::kMul, diagonal, integer(per_row)), origin);
+  }
+  Value& value = values_[result];
+  value.origin = origin, value.per_row = per_row, value.per_key = per_key;
+  return result;
 }
 
 Node Graph::on_reals(Op op, Type type, Node a, Node b) {
@@ -147,15 +198,14 @@ bool Graph::schedule(Node result, Routine& routine) {
     }
   }
 
-  std::vector<int32_t> registers(count);
+  std::vector<int32_t> registers(count), imported(count, kNone);
   std::array<std::vector<int32_t>, kStages> idle;
-  std::map<std::pair<Node, uint8_t>, int32_t> spread;
-  const auto register_in = [&](uint8_t stage, Node node) {
-    if (values_[node].stage == stage) return registers[node];
-    const auto [found, is_new] = spread.try_emplace({node, stage}, routine.registers);
-    if (is_new)
-      routine.spreads[values_[node].stage][stage].push_back({routine.registers++, registers[node]});
-    return found->second;
+  const auto register_in = [&](Stage stage, Node node) {
+    const Stage own = values_[node].stage;
+    if (own == stage || own == kPerHead) return registers[node];
+    if (imported[node] == kNone)
+      routine.imports[own].push_back({imported[node] = routine.registers++, registers[node]});
+    return imported[node];
   };
   for (Node node = 0; node < count; ++node) {
     if (last_use[node] == kNone) continue;
@@ -169,8 +219,17 @@ bool Graph::schedule(Node result, Routine& routine) {
       free.push_back(*operand);
       last_use[source] = kForGood;  // So that `x * x` frees it once.
     }
-    step.to = registers[node] = free.empty() ? routine.registers++ : free.back();
-    if (!free.empty() && step.op != Op::kAccumulate) free.pop_back();
+    // These may come to lie in the scores themselves, so they share no register.
+    if (step.op == Op::kScore || step.op == Op::kGrad || node == result) {
+      step.to = routine.registers++;
+      last_use[node] = kForGood;
+    } else if (free.empty()) {
+      step.to = routine.registers++;
+    } else {
+      step.to = free.back();
+      if (step.op != Op::kAccumulate) free.pop_back();
+    }
+    registers[node] = step.to;
     routine.steps[values_[node].stage].push_back(step);
     routine.reads_score |= step.op == Op::kScore;
     routine.reads_batch |= step.op == Op::kBatch;

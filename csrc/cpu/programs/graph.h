@@ -14,9 +14,10 @@ class Graph {
  public:
   using Node = int32_t;
 
-  explicit Graph(bool is_wide) : is_wide_(is_wide) {}
+  Graph(Extents extents, bool is_wide) : extents_(extents), is_wide_(is_wide) {}
 
-  Node input(Op op, Type type, Stage stage, Bounds bounds = {});
+  Node index(Op op);      // kBatch, kHead, kRow or kKey.
+  Node per_score(Op op);  // kScore or kGrad.
   Node integer(int64_t number);
   Node real(double number);
   Node load(int64_t capture, Type type, Node offset, Bounds bounds);
@@ -36,14 +37,20 @@ class Graph {
  private:
   struct Value {
     Bounds bounds;
-    uint8_t stage;
+    Stage stage;
     bool is_real, follows_score;
+    // If it is an integer of the form origin + per_row * row + per_key * key.
+    Node origin = kNone;
+    int64_t per_row = 0, per_key = 0;
   };
 
-  Node add(Step step, bool gives_real, Bounds bounds, uint8_t stage = kPerHead);
+  Node add(Step step, bool gives_real, Bounds bounds, Stage stage = kPerHead);
+  Node counter(Op op, Stage stage, Bounds bounds, int64_t per_row, int64_t per_key);
+  Node follow_slopes(Node result, Op op, Node a, Node b);
   Node rounded(Node value, Type type);
   Node wrapped(Node value, Type type);
 
+  Extents extents_;
   bool is_wide_;
   std::vector<Step> steps_;  // With nodes in the place of registers.
   std::vector<Value> values_;

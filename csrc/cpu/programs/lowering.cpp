@@ -20,7 +20,7 @@ class Lowering {
 
  public:
   Lowering(const Operands& operands, Extents extents, bool is_wide)
-      : operands_(operands), extents_(extents), graph_(is_wide) {
+      : operands_(operands), extents_(extents), graph_(extents, is_wide) {
     routine_.captures = operands.captures;
   }
 
@@ -50,7 +50,7 @@ class Lowering {
       case Purpose::kScores:
         return graph_.where(fault, marker, result);
       case Purpose::kHiding: {
-        const Node score = per_score(Op::kScore);
+        const Node score = graph_.per_score(Op::kScore);
         const Node was_hidden = graph_.on_reals(Op::kEq, Type::kFloat32, score, hidden);
         return graph_.where(fault, graph_.where(was_hidden, hidden, marker),
                             graph_.where(result, score, hidden));
@@ -67,20 +67,9 @@ class Lowering {
 
   // A hidden score has no gradient, even where the function's slope is infinite or NaN.
   Node where_weighted(Node term) {
-    const Node grad = per_score(Op::kGrad), zero = graph_.real(0);
+    const Node grad = graph_.per_score(Op::kGrad), zero = graph_.real(0);
     if (term == grad) return term;
     return graph_.where(graph_.on_reals(Op::kEq, Type::kFloat32, grad, zero), zero, term);
-  }
-
-  Node per_score(Op op) { return graph_.input(op, operands_.score_type, kPerScore); }
-
-  Node index(Op op) {
-    const auto counting = [&](Stage stage, int64_t count) {
-      return graph_.input(op, Type::kInt64, stage, {0, std::max<double>(count - 1, 0)});
-    };
-    if (op == Op::kBatch) return counting(kPerHead, extents_.batch);
-    if (op == Op::kHead) return counting(kPerHead, extents_.heads);
-    return op == Op::kRow ? counting(kPerRow, extents_.rows) : counting(kPerKey, extents_.keys);
   }
 
   Place whole(int64_t capture) {
@@ -120,12 +109,12 @@ class Lowering {
 
   Node block_state(const BlockTable& table) {
     routine_.captures.push_back(table.states);
-    Place place =
-        within(within(whole(routine_.captures.size() - 1), index(Op::kBatch)), index(Op::kHead));
-    place = within(place,
-                   graph_.on_integers(Op::kFloorDiv, index(Op::kRow), graph_.integer(table.rows)));
-    return load(within(
-        place, graph_.on_integers(Op::kFloorDiv, index(Op::kKey), graph_.integer(table.keys))));
+    Place place = within(within(whole(routine_.captures.size() - 1), graph_.index(Op::kBatch)),
+                         graph_.index(Op::kHead));
+    place = within(place, graph_.on_integers(Op::kFloorDiv, graph_.index(Op::kRow),
+                                             graph_.integer(table.rows)));
+    return load(within(place, graph_.on_integers(Op::kFloorDiv, graph_.index(Op::kKey),
+                                                 graph_.integer(table.keys))));
   }
 
   Node value_of(const Instruction& instruction, const Program& program) {
@@ -133,12 +122,12 @@ class Lowering {
     switch (op) {
       case Op::kScore:
       case Op::kGrad:
-        return per_score(op);
+        return graph_.per_score(op);
       case Op::kBatch:
       case Op::kHead:
       case Op::kRow:
       case Op::kKey:
-        return index(op);
+        return graph_.index(op);
       case Op::kConstant:
         if (!is_real(type)) return graph_.integer(type == Type::kBool ? -a : a);
         return graph_.real(type == Type::kFloat32 ? float(bit_cast<double>(a))

@@ -8,11 +8,17 @@
 
 namespace sdpa::cpu {
 
-// As bits: a value that depends on both the row and the key belongs to kPerScore.
-enum Stage : uint8_t { kPerHead, kPerRow, kPerKey, kPerScore, kStages };
+// A diagonal is row - key, on which relative positions and windows depend alone.
+enum Stage : uint8_t { kPerHead, kPerRow, kPerKey, kPerDiagonal, kPerScore, kStages };
+
+// Of a value that depends on values of both stages.
+constexpr Stage joined(Stage a, Stage b) {
+  return a == b || b == kPerHead ? a : a == kPerHead ? b : kPerScore;
+}
 
 // An instruction on registers, each of which holds many lanes. Places have become offsets, so kLoad
-// and kAccumulate take one in `a`. kCast goes from `type` to the Type in `immediate`.
+// and kAccumulate take one in `a`. kCast goes from `type` to the Type in `immediate`. kRow and kKey
+// count through whatever their stage is for.
 struct Step {
   Op op;
   Type type;  // Of the operands.
@@ -20,8 +26,8 @@ struct Step {
   int64_t immediate;  // A constant's bits, a capture's number, or whether a quotient is small.
 };
 
-// Repeats a value of an earlier stage over the lanes of a later one.
-struct Spread {
+// The last stage reads register `from` of an earlier one as register `to`.
+struct Import {
   int32_t to, from;
 };
 
@@ -31,7 +37,7 @@ struct Routine {
   bool may_fault = false, reads_score = false, reads_batch = false, reads_head = false;
   int32_t registers = 0, result = kNone;
   std::array<std::vector<Step>, kStages> steps;
-  std::array<std::array<std::vector<Spread>, kStages>, kStages> spreads;  // [from][to]
+  std::array<std::vector<Import>, kStages> imports;  // All stages read kPerHead's as they are.
   std::vector<Capture> captures;
 
   // Whether it only hands on its input.

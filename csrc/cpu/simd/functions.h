@@ -71,10 +71,17 @@ SDPA_INLINE Reals sqrt(Reals x) {
   return lane_by_lane(x, x, [](auto a, auto) { return std::sqrt(a); });
 }
 
-// 2^(whole + fraction) as power * (1 + excess), with the power in two halves that cannot overflow.
+// For a size of up to ln(2) / 2.
+template <class Reals>
+SDPA_INLINE Reals expm1_near_zero(Reals x) {
+  const auto coefficient = [](int n) { return alternating_inverse_factorial(n + 2, 0); };
+  return x + x * x * series<kIsSingle<Reals> ? 6 : 12>(x, coefficient);
+}
+
+// 2^whole * e^rest as power * (1 + excess), with the power in two halves that cannot overflow.
 template <class Reals>
 struct Power {
-  SDPA_INLINE Power(Reals whole, Reals fraction) : excess(exp2_slope(fraction) * fraction) {
+  SDPA_INLINE Power(Reals whole, Reals rest) : excess(expm1_near_zero(rest)) {
     const auto exponent = __builtin_convertvector(whole == whole ? whole : 0, IntegersOf<Reals>);
     const auto half = exponent >> 1;
     first = (Reals)((half + kExponentBias<Reals>) << kMantissaBits<Reals>);
@@ -91,7 +98,7 @@ struct Power {
     using Real = LaneOf<Reals>;
     x = limited(x, kLn2);
     const Reals whole = round(x * Real(1 / kLn2));
-    return {whole, (x - whole * Real(kLn2High) - whole * Real(kLn2Low)) * Real(1 / kLn2)};
+    return {whole, x - whole * Real(kLn2High) - whole * Real(kLn2Low)};
   }
 
   SDPA_INLINE Reals value() const { return (excess + 1) * first * second; }
@@ -107,7 +114,7 @@ SDPA_INLINE Reals exp(Reals x) {
 template <class Reals>
 SDPA_INLINE Reals exp2(Reals x) {
   x = Power<Reals>::limited(x, 1);
-  return Power<Reals>(round(x), x - round(x)).value();
+  return Power<Reals>(round(x), (x - round(x)) * LaneOf<Reals>(kLn2)).value();
 }
 
 template <class Reals>

@@ -81,10 +81,14 @@ class Driver:
         harness = [Source(HERE / f"{name}.cpp") for name in ("driver", "problem", "reference")]
 
         build = Build(self.folder, self.compiler)
-        objects = build.compile([*harness, Source(HERE / "allocator.cpp")], FLAGS)
+        objects = build.compile([Source(HERE / "allocator.cpp")], FLAGS)
         # The models' vectors are wider than the CPU's, which draws a note about the ABI.
         objects += build.compile([*core, *kernels], [*FLAGS, "-Wno-psabi", *omissions, *self.flags])
-        build.link("driver", objects, ["-pthread", *self.flags, *self.link_flags])
+        link_flags = ["-pthread", *self.flags, *self.link_flags]
+        build.link("driver", [*build.compile(harness, FLAGS), *objects], link_flags)
+        if self.dtypes == DTYPES:
+            fuzzer = build.compile([Source(HERE / "fuzz_programs.cpp")], FLAGS)
+            build.link("fuzz_programs", [*fuzzer, *objects], link_flags)
         build.run()
         return self
 
@@ -98,3 +102,9 @@ class Driver:
         words = output_of(*self.launcher, self.folder / "driver", *arguments).split()
         assert words[:2] == [str(problems), "right,"]
         return int(words[-2])
+
+    def fuzz(self, isa, trials):
+        """Runs random programs, of which many must run, be refused, and meet a fault."""
+        arguments = isa, os.environ.get("SDPA_FIRST_SEED", 0), trials
+        counts = output_of(*self.launcher, self.folder / "fuzz_programs", *arguments).split()
+        assert len(counts) == 3 and min(map(int, counts)) > trials / 50
