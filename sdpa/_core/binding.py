@@ -1,14 +1,17 @@
 """From a problem's `score_mod` and `block_mask` to its `Functions`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sdpa._core.function_formula import on_every_score
 from sdpa._core.functions import BLOCK_LISTS, LARGEST_BLOCK, Blocks, Functions
 from sdpa._core.problem import Problem, accumulation_dtype
 from sdpa._core.programs.builder import InexpressibleError, Operands
-from sdpa._core.programs.tracing import Words, trace_mask, trace_score
+from sdpa._core.programs.tracing import StandInError, Words, trace_mask, trace_score
 from sdpa._core.symbolic import surely
 
 
@@ -27,25 +30,38 @@ def bind_functions(problem: Problem) -> None:
         functions = _with_blocks(problem, problem.block_mask)
     score_program: Words = ()
     mask_program: Words = ()
-    try:
-        if problem.block_mask is not None:
-            subject = "mask_mod"
-            mask_program = trace_mask(problem.block_mask.mask_mod, operands)
-        if problem.score_mod is not None:
-            subject, dtype = "score_mod", accumulation_dtype(problem.query.dtype)
+    if problem.block_mask is not None:
+        mask_mod = problem.block_mask.mask_mod
+        with _left_to_formula(problem, "mask_mod", mask_mod):
+            mask_program = trace_mask(mask_mod, operands)
+    if problem.score_mod is not None:
+        dtype = accumulation_dtype(problem.query.dtype)
+        with _left_to_formula(problem, "score_mod", problem.score_mod, dtype):
             score_program = trace_score(problem.score_mod, dtype, operands)
-    except InexpressibleError as error:
-        problem.functions, problem.inexpressible = functions, f"{error} in {subject}"
-        return
-    if not score_program:
-        problem.score_mod = None
-    if score_program or mask_program:
+            problem.score_mod = problem.score_mod if score_program else None
+    if problem.score_mod is not None or problem.block_mask is not None:
         problem.functions = functions._replace(
             score_program=score_program,
             mask_program=mask_program,
             integers=operands.integers,
             captures=operands.captures,
         )
+
+
+@contextmanager
+def _left_to_formula(
+    problem: Problem, name: str, function: Any, score_dtype: torch.dtype | None = None
+) -> Iterator[None]:
+    """Notes why a function has no program, if the block finds that it has none."""
+    try:
+        yield
+        return
+    except InexpressibleError as error:
+        problem.inexpressible, has_raised = f"{error} in {name}", isinstance(error, StandInError)
+    if has_raised:  # A mistake in the function should show before all scores are computed.
+        index = problem.query.new_zeros(1, dtype=torch.int64)
+        score = None if score_dtype is None else index.to(score_dtype).view(1, 1, 1, 1)
+        on_every_score(function, [index] * 4, score)
 
 
 def _with_blocks(problem: Problem, blocks: Blocks) -> Functions:

@@ -29,21 +29,25 @@ class GatheringMode(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
         tensor, index = args
         indices = index if isinstance(index, tuple) else (index,)
-        if not any(_is_lone_index(each) for each in indices) or any(
-            each is None or isinstance(each, (list, bool)) for each in indices
-        ):
+        if not any(_is_lone_index(each) for each in indices):
             return function(*args)
-        dim = 0
-        for at, each in enumerate(indices):
-            if each is Ellipsis:
-                dim = tensor.dim() - (len(indices) - at - 1)
-            elif isinstance(each, Tensor):
-                tensor = torch.ops.aten.index(tensor, [*[None] * dim, each])
-                dim += each.dim()
-            else:
-                tensor = tensor[(*[slice(None)] * dim, each)]
-                dim += int(isinstance(each, slice))
-        return tensor
+        # As in torch, those that are one number go first, and the others index what is left.
+        spare = tensor.dim() - sum([_dims_taken(each) for each in indices])
+        lone: list[Tensor | None] = []
+        for each in indices:
+            taken = spare if each is Ellipsis else _dims_taken(each)
+            lone += [each] if _is_lone_index(each) else [None] * taken
+        while lone[-1] is None:
+            lone.pop()
+        others = tuple([each for each in indices if not _is_lone_index(each)])
+        gathered = torch.ops.aten.index(tensor, lone)
+        return gathered[others] if others else gathered
+
+
+def _dims_taken(index: Any) -> int:
+    if isinstance(index, Tensor):
+        return index.dim() if index.dtype == torch.bool else 1
+    return int(not (index is None or index is Ellipsis or isinstance(index, bool)))
 
 
 def _is_lone_index(index: Any) -> bool:
@@ -75,28 +79,53 @@ def apply_functions(problem: Problem, scores: Tensor, visible: Tensor) -> tuple[
         result, fault = evaluate(program, *operands, scores, visible)
         faults += [] if fault is None else [fault]
         scores = _tied(result.expand(scores.shape), scores)
-    elif problem.inexpressible is not None and problem.score_mod is not None:
-        seen = torch.where(visible, scores, scores.detach())  # A hidden slope may be NaN.
-        scores = _tied(on_every_score(problem.score_mod, counts, seen).to(scores.dtype), scores)
+    elif problem.inexpressible is not None and problem.score_mod is not None and scores.numel():
+        result = _on_visible_scores(problem.score_mod, counts, scores, visible)
+        scores = _tied(result.to(scores.dtype), scores)
     for fault in faults:
         scores = torch.where(_unless_raised(fault & visible), math.nan, scores)
     return scores, visible
 
 
-def on_every_score(
-    function: Callable[..., Any], counts: Sequence[Tensor], scores: Tensor | None = None
+def _on_visible_scores(
+    score_mod: Callable[..., Any], counts: Sequence[Tensor], scores: Tensor, visible: Tensor
 ) -> Tensor:
-    """A function that has no program, mapped over `counts`: the batch, heads, rows and keys."""
+    """A hidden score repeats a visible one. Its own index may be out of range, or its slope NaN."""
+    visible = visible.expand(scores.shape)
+    sees_any, first_keys = visible.max(3)
+    rows = torch.where(sees_any, counts[2], sees_any.max(2, keepdim=True).indices)
+    spare_keys = first_keys.gather(2, rows)[..., None]
+    spare_scores = scores.detach().gather(3, first_keys[..., None]).gather(2, rows[..., None])
+    keys = torch.where(visible, counts[3], spare_keys)
+    return on_every_score(
+        score_mod, [*counts[:2], rows, keys], torch.where(visible, scores, spare_scores)
+    )
+
+
+def on_every_score(
+    function: Callable[..., Any], indices: Sequence[Tensor], scores: Tensor | None = None
+) -> Tensor:
+    """A function that has no program, mapped over the batch, heads, rows and keys.
+
+    Each of the `indices` has its own axis, and either none or all of the axes before it.
+    """
     first = [] if scores is None else [scores]
 
     def mapped(*arguments: Tensor) -> Tensor:
-        return torch.as_tensor(function(*[x.clone() for x in arguments]), device=counts[0].device)
+        result = function(*[each.clone() for each in arguments])
+        result = torch.as_tensor(result, device=indices[0].device)
+        if scores is None and result.dtype != torch.bool:
+            raise RuntimeError(f"mask_mod must return a boolean, got {result.dtype}")
+        if result.numel() != 1:
+            name, shape = "mask_mod" if scores is None else "score_mod", tuple(result.shape)
+            raise RuntimeError(f"{name} must return one number for each score, got shape {shape}")
+        return result.reshape(())
 
-    for axis in reversed(range(len(counts))):
-        own_axis = [0 if each == axis else None for each in range(len(counts))]
-        mapped = torch.vmap(mapped, (*[0] * len(first), *own_axis))
+    for axis in reversed(range(len(indices))):
+        has_axis = [own == axis or (own > axis and x.dim() > 1) for own, x in enumerate(indices)]
+        mapped = torch.vmap(mapped, (*[0] * len(first), *[0 if has else None for has in has_axis]))
     with GatheringMode():
-        return mapped(*first, *counts)
+        return mapped(*first, *indices)
 
 
 def spread(counts: Sequence[Tensor]) -> list[Tensor]:

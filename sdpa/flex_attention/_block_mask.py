@@ -1,6 +1,7 @@
 """`create_block_mask`, which never holds more than a strip of the dense mask."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -44,9 +45,9 @@ def create_block_mask(
     """
     block = tuple(BLOCK_SIZE) if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE, BLOCK_SIZE)
     sizes = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
-    if len(block) != 2 or not all(1 <= side <= LARGEST_BLOCK for side in block):
+    if len(block) != 2 or not all(_is_count(side) and 1 <= side <= LARGEST_BLOCK for side in block):
         raise RuntimeError(f"BLOCK_SIZE must be from 1 to {LARGEST_BLOCK}, got {BLOCK_SIZE}")
-    if not all(isinstance(size, (int, torch.SymInt)) and size >= 0 for size in sizes):
+    if not all(_is_count(size) for size in sizes):
         raise RuntimeError(f"B, H, Q_LEN and KV_LEN must be integers of at least 0, got {sizes}")
     like = torch.empty(0, device=_default_device() if device is None else device)
     function = lift_mask(mask_mod, like) if torch.compiler.is_dynamo_compiling() else mask_mod
@@ -56,6 +57,10 @@ def create_block_mask(
     return BlockMask.from_kv_blocks(
         counts, indices, full_counts, full_indices, block, mask_mod, (Q_LEN, KV_LEN)
     )
+
+
+def _is_count(number: Any) -> bool:
+    return isinstance(number, (int, torch.SymInt, Integral)) and not number < 0
 
 
 @run_while_tracing

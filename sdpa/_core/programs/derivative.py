@@ -15,6 +15,12 @@ def _share(grad: Any, wins: Any, ties: Any) -> Any:
     return where(wins, grad, where(ties, grad * 0.5, 0))
 
 
+def _angle_slopes(grad: Any, y: Any, x: Any) -> tuple[Any, Any]:
+    square = x * x + y * y
+    scaled = where(square == 0, 0, grad / square)
+    return scaled * x, -scaled * y
+
+
 # From the result's gradient `g`, the result `y` and the operands, to each operand's gradient.
 _RULES: dict[Op, Callable[..., tuple[Any, ...]]] = {
     Op.CAST: lambda g, y, a: (g,),
@@ -30,8 +36,8 @@ _RULES: dict[Op, Callable[..., tuple[Any, ...]]] = {
         where(b == 0, 0, g * b * a ** (b - 1)),
         where((a == 0) & (b >= 0), 0, g * y * a.log()),
     ),
-    Op.FMOD: lambda g, y, a, b: (g, -g * ((a - y) / b).round()),
-    Op.ATAN2: lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    Op.FMOD: lambda g, y, a, b: (g, -g * (a / b).trunc()),
+    Op.ATAN2: lambda g, y, a, b: _angle_slopes(g, a, b),
     Op.SQRT: lambda g, y, a: (g * 0.5 / y,),
     Op.EXP: lambda g, y, a: (g * y,),
     Op.EXP2: lambda g, y, a: (g * y * math.log(2),),

@@ -1,6 +1,7 @@
-"""torch's elementwise operations, as instructions. Their derivatives follow from these forms."""
+"""torch's arithmetic, comparisons and logic. Their derivatives follow from these forms."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,12 +24,13 @@ def named(*names: str) -> Callable[[Operation], Operation]:
     return register
 
 
-def real(x: Any) -> Any:
-    return x if x.dtype.is_floating_point else x.cast(torch.get_default_dtype())
+def register_all(formulas: dict[str, Operation]) -> None:
+    """A key lists the names of one operation."""
+    ELEMENTWISE.update({name: form for names, form in formulas.items() for name in names.split()})
 
 
 @named("where")
-def where(condition: Value, input: Any, other: Any) -> Value:
+def where(condition: Value, input: Any, other: Any) -> Any:
     if condition.dtype != torch.bool:
         raise InexpressibleError(f"where on a condition of {condition.dtype}")
     dtype = common_dtype(input, other)
@@ -49,7 +51,7 @@ def _remainder(x: Any, other: Any) -> Any:
     if _is_integral(x, other):
         return primitive(Op.REMAINDER, x, other)
     left: Any = primitive(Op.FMOD, x, other)
-    return where((left != 0) & ((left < 0) ^ (other < 0)), left + other, left)
+    return where(_is_past_zero(left, other), left + other, left)
 
 
 @named("fmod")
@@ -63,7 +65,14 @@ def _fmod(x: Any, other: Any) -> Any:
 def _floor_divide(x: Any, other: Any) -> Any:
     if _is_integral(x, other):
         return primitive(Op.FLOOR_DIV, x, other)
-    return ((x - _remainder(x, other)) / other).round()
+    left: Any = primitive(Op.FMOD, x, other)
+    quotient = ((x - left) / other).round() - _is_past_zero(left, other).long()
+    return where(quotient.isnan() & (other == 0), x / other, quotient).emit(Op.DETACH, left.dtype)
+
+
+def _is_past_zero(left: Any, divisor: Any) -> Any:
+    """Whether C's remainder has another sign than Python's."""
+    return (left != 0) & ((left < 0) ^ (divisor < 0))
 
 
 @named("div", "divide", "true_divide")
@@ -85,9 +94,8 @@ def _power(x: Any, exponent: Any) -> Any:
     if isinstance(exponent, Value):
         if _is_integral(x, exponent):
             return _integer_power(x, exponent)
-        if type(x) in (int, float) and x > 0:
-            return (real(exponent) * math.log2(x)).exp2() if x != 2 else exponent.exp2()
-        return primitive(Op.POW, x, exponent)
+        is_two = type(x) in (int, float) and x == 2
+        return exponent.exp2() if is_two else primitive(Op.POW, x, exponent)
     x = x.cast(common_dtype(x, exponent))
     size = abs(exponent) if type(exponent) in (int, float) else None
     if size is None or not (size == 0.5 or size in range(_LARGEST_UNROLLED_POWER + 1)):
@@ -122,10 +130,15 @@ def _integer_power(x: Any, exponent: Any) -> Any:
 @named("clamp", "clip")
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     """Unlike `maximum`, it gives `x` the whole gradient at a bound."""
-    if min is not None:
-        x = primitive(Op.MAX, x, min) if _is_integral(x, min) else where(x < min, min, x)
-    if max is not None:
-        x = primitive(Op.MIN, x, max) if _is_integral(x, max) else where(x > max, max, x)
+    for bound, op, is_past in ((min, Op.MAX, operator.lt), (max, Op.MIN, operator.gt)):
+        if bound is None:
+            continue
+        if _is_integral(x, bound):
+            x = primitive(op, x, bound)
+        elif isinstance(bound, Value):
+            x = where(is_past(x, bound) | bound.isnan(), bound, x)
+        else:
+            x = where(is_past(x, bound), bound, x)
     return x
 
 
@@ -133,27 +146,23 @@ def _whole(rounding: Operation) -> Operation:
     return lambda x: rounding(x) if x.dtype.is_floating_point else x
 
 
-@named("gelu")
-def _gelu(x: Any, approximate: str = "none") -> Any:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
-    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
+@named("round")
+def _round(x: Any, *, decimals: int = 0) -> Any:
+    if _is_integral(x) and decimals == 0:
+        return x
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return (x / scale).round() * scale
+    return (x * scale).round() / scale if decimals else primitive(Op.ROUND, x)
 
 
-@named("logaddexp")
-def _log_add_exp(x: Any, other: Any) -> Any:
-    gap: Any = where(x == other, 0, -(x - other).abs())  # Equal infinities have no difference.
-    return primitive(Op.MAX, x, other) + gap.exp().log1p()
-
-
-@named("softplus")
-def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
-    return where(x * beta > threshold, x, _log_add_exp(x * beta, 0) / beta)
-
-
-@named("elu")
-def _elu(x: Any, alpha: float = 1) -> Any:
-    return where(x > 0, x, alpha * x.clamp(max=0).expm1())
+@named("isclose")
+def _is_close(
+    x: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Any:
+    gap = (x - other).abs()
+    is_near = gap.isfinite() & (gap <= atol + (rtol * other).abs())
+    return (x == other) | is_near | (x.isnan() & other.isnan() & equal_nan)
 
 
 @named("nan_to_num")
@@ -166,27 +175,13 @@ def _nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) 
     return where(x == -math.inf, -largest if neginf is None else neginf, x)
 
 
-@named("to", "type", "type_as")
-def _to(x: Value, *targets: Any, dtype: torch.dtype | None = None, **placement: Any) -> Value:
-    """There is one device, and nothing is stored."""
-    for target in targets:
-        if isinstance(target, (Value, torch.dtype)):
-            dtype = target.dtype if isinstance(target, Value) else target
-        elif not isinstance(target, (torch.device, str, bool)) or "Tensor" in str(target):
-            raise InexpressibleError(f"a cast to {target}")
-    return x.cast(dtype or x.dtype)
-
-
-@named("full_like")
+@named("full_like", "fill")
 def _full_like(x: Value, fill_value: Any, *, dtype: Any = None, **placement: Any) -> Value:
     return as_value(x.builder, fill_value, dtype or x.dtype)
 
 
-@named("new_full")
-def _new_full(x: Value, size: Any, fill_value: Any, **options: Any) -> Value:
-    if size not in ((), []):
-        raise InexpressibleError(f"a new tensor of shape {size}")
-    return _full_like(x, fill_value, **options)
+def _as_double(x: Any) -> Any:
+    return x.cast(torch.float64) if isinstance(x, Value) else x
 
 
 def _truth(x: Any) -> Any:
@@ -206,18 +201,13 @@ _INSTRUCTIONS = {
     **{name: Op[name.upper()] for name in ("eq", "sqrt", "tanh", "erf", "sin", "cos")},
     **{name: Op[name.upper()] for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
 }
-_CASTS = {
-    "bool": torch.bool, "byte": torch.uint8, "char": torch.int8, "short": torch.int16,
-    "int": torch.int32, "long": torch.int64, "half": torch.float16, "bfloat16": torch.bfloat16,
-    "float": torch.float32, "double": torch.float64,
-}  # fmt: skip
-# A key lists the names of one operation.
 _FORMULAS: dict[str, Operation] = {
     "add": lambda x, other, *, alpha=1: primitive(Op.ADD, x, _scaled(other, alpha)),
     "sub subtract": lambda x, other, *, alpha=1: primitive(Op.SUB, x, _scaled(other, alpha)),
     "rsub": lambda x, other, *, alpha=1: other - _scaled(x, alpha),
     "neg negative": lambda x: x * -1,
-    "positive clone contiguous": lambda x, **layout: x,
+    "clone": lambda x, memory_format=None: x,
+    "copy": lambda x, src: as_value(x.builder, src, x.dtype),
     "detach": lambda x: x.emit(Op.DETACH, x.dtype),
     "ne not_equal": lambda x, other: ~(x == other),
     "gt greater": lambda x, other: primitive(Op.LT, other, x),
@@ -236,31 +226,22 @@ _FORMULAS: dict[str, Operation] = {
     "clamp_max": lambda x, max: _clamp(x, None, max),
     "sign sgn": lambda x: ((x > 0).long() - (x < 0).long()).cast(x.dtype),
     "floor": _whole(partial(primitive, Op.FLOOR)),
-    "round": _whole(partial(primitive, Op.ROUND)),
     "ceil": _whole(lambda x: -(-x).floor()),
     "trunc fix": _whole(lambda x: where(x < 0, x.ceil(), x.floor())),
     "frac": lambda x: x - x.trunc(),
-    "square": lambda x: x * x,
-    "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / x.sqrt(),
-    "hypot": lambda x, other: (x * x + other * other).sqrt(),
-    "lerp": lambda x, end, weight: x + weight * (end - x),
-    "log10": lambda x: x.log() / math.log(10),
-    "tan": lambda x: x.sin() / x.cos(),
-    "atan arctan": lambda x: primitive(Op.ATAN2, x, 1),
-    "asin arcsin": lambda x: x.atan2(((1 - x) * (1 + x)).sqrt()),
-    "acos arccos": lambda x: ((1 - x) * (1 + x)).sqrt().atan2(x),
-    "sinh": lambda x: (x.expm1() - (-real(x)).expm1()) * 0.5,
-    "cosh": lambda x: (x.exp() + (-real(x)).exp()) * 0.5,
+    "square": lambda x: _power(x, 2),
+    "softsign": lambda x: x / (1 + x.abs()),
+    "signbit": lambda x: (x < 0) | ((x == 0) & (1 / x < 0)),
+    "heaviside": lambda x, values: where(x == 0, values, (x > 0).cast(x.dtype)),
+    "fmax": lambda x, other: where((x >= other) | other.isnan(), x, other),
+    "fmin": lambda x, other: where((x <= other) | other.isnan(), x, other),
+    "addcmul": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) * tensor2,
+    "addcdiv": lambda x, tensor1, tensor2, *, value=1: x + _scaled(tensor1, value) / tensor2,
+    "float_power": lambda x, exponent: _power(_as_double(x), _as_double(exponent)),
     "relu": lambda x: where(x <= 0, 0, x),
-    "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
-    "silu": lambda x: x * x.sigmoid(),
-    "log_sigmoid logsigmoid": lambda x: -_log_add_exp(-x, 0),
-    "zeros_like": lambda x, **options: _full_like(x, 0, **options),
+    "threshold _threshold": lambda x, threshold, value: where(x <= threshold, value, x),
+    "zeros_like zero": lambda x, **options: _full_like(x, 0, **options),
     "ones_like": lambda x, **options: _full_like(x, 1, **options),
-    "new_zeros": lambda x, size, **options: _new_full(x, size, 0, **options),
-    "new_ones": lambda x, size, **options: _new_full(x, size, 1, **options),
-    "new_tensor": lambda x, data, **options: _full_like(x, data, **options),
 }
 
 
@@ -271,5 +252,4 @@ def _instruction(op: Op) -> Operation:
 
 
 ELEMENTWISE.update({name: _instruction(op) for name, op in _INSTRUCTIONS.items()})
-ELEMENTWISE.update({name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()})
-ELEMENTWISE.update({name: form for names, form in _FORMULAS.items() for name in names.split()})
+register_all(_FORMULAS)

@@ -9,18 +9,22 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from sdpa._core.programs import arrays, operations  # noqa: F401  They fill in the tables.
+from sdpa._core.programs import casts, real_functions, reductions  # noqa: F401  Fill the tables.
 from sdpa._core.programs.builder import Builder, InexpressibleError, Operands
 from sdpa._core.programs.faults import with_fault
 from sdpa._core.programs.format import INDICES, MOST_INSTRUCTIONS, Instruction, Op, Program
-from sdpa._core.programs.values import Traced, Value, as_value
+from sdpa._core.programs.values import Array, BranchError, Traced, Value, as_value, frozen
 
 # It leaves room for the test of faults, and for the gradient.
 MOST_OPERATIONS = MOST_INSTRUCTIONS // 16
 
 Words = tuple[int, ...]
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class StandInError(InexpressibleError):
+    """A function raised an error of its own while it was traced."""
 
 
 def trace_score(score_mod: Callable[..., Any], dtype: torch.dtype, operands: Operands) -> Words:
@@ -34,7 +38,7 @@ def trace_score(score_mod: Callable[..., Any], dtype: torch.dtype, operands: Ope
 def trace_mask(mask_mod: Callable[..., Any], operands: Operands) -> Words:
     builder = Builder((), operands)
     result = _run("mask_mod", mask_mod, builder)
-    given = result.dtype if isinstance(result, (Traced, Tensor)) else type(result)
+    given = result.dtype if isinstance(result, Traced) else type(result)
     if given not in (torch.bool, bool, torch.SymBool):
         raise RuntimeError(f"mask_mod must return a boolean, got {given}")
     return _words(builder.program(as_value(builder, result, torch.bool).at))
@@ -46,11 +50,16 @@ def _run(name: str, function: Callable[..., Any], builder: Builder, *first: int)
     inputs = [*first, *[builder.add(Instruction(op, torch.int64)) for op in INDICES]]
     try:
         result = function(*[Value(builder, at) for at in inputs])
-    except (TypeError, AttributeError) as error:
-        # Something took a stand-in for no tensor. If tensors fail too, the formula will say so.
-        raise InexpressibleError(f"what raised {type(error).__name__}: {error}") from error
-    if result is None or getattr(result, "ndim", 0) > 0:
-        got = "None" if result is None else f"shape {tuple(result.shape)}"
+    except (InexpressibleError, BranchError):
+        raise
+    except Exception as error:
+        # Perhaps something took a stand-in for no tensor. A try on tensors will tell.
+        raise StandInError(f"what raised {type(error).__name__}: {error}") from error
+    result = frozen(builder, result)
+    while isinstance(result, Array) and result.length == 1:
+        result = result.item(0)
+    if not isinstance(result, (Value, *_NUMBERS)):
+        got = f"shape {tuple(result.shape)}" if isinstance(result, Array) else type(result).__name__
         raise RuntimeError(f"{name} must return one number for each score, got {got}")
     return result
 

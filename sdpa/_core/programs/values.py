@@ -1,10 +1,11 @@
 """Stand-ins for tensors, which emit instructions while a function is traced."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
-from numbers import Integral, Real
+from functools import partial, reduce
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -19,11 +20,18 @@ from sdpa._core.programs.format import (
     constant,
 )
 
-# By torch's name. operations.py fills in the first, and arrays.py the second.
+# By torch's name. The modules that define the operations fill them in.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {}
-ON_ARRAYS: dict[str, Callable[..., Any]] = {}
+ON_ARRAYS: dict[str, Callable[..., Any]] = {}  # They take the builder first.
 
 _LONGEST_ARRAY = 512  # That is unrolled.
+_APPLY_FUNCTION = torch.autograd.Function.apply.__code__
+# Their results may share memory with their inputs.
+_VIEWS = {"detach", "getitem", "unsqueeze", "squeeze", "view", "reshape", "unbind"}
+
+
+class BranchError(RuntimeError):
+    """A function asks for the truth of a value that differs from score to score."""
 
 
 class Traced:
@@ -32,32 +40,43 @@ class Traced:
     builder: Builder
     dtype: torch.dtype
     shape: torch.Size
+    is_viewed = False  # Then a change in place would have to show elsewhere too.
+
+    __array_ufunc__ = None  # A NumPy scalar on the left defers to our operators.
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if function is Tensor.where:
-            args = (args[1], args[0], *args[2:])
-        name = function.__name__.split(".")[0]
-        if getattr(function, "__module__", "") and "_ops." in function.__module__:
-            name = name if function.__module__.endswith(".aten") else str(function)
-        return apply(name.removeprefix("special_").removeprefix("linalg_"), *args, **kwargs or {})
+            return _where_method(*args, **kwargs or {})
+        return apply(_name_of(function), *args, **kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"a tensor has no attribute {name!r}")
+        if name in ("is_cpu", "is_cuda"):
+            return name == f"is_{self.device.type}"
         if not callable(getattr(Tensor, name)):
             raise InexpressibleError(name)
-        if name == "where":  # The one method whose function takes the tensor second.
-            return lambda condition, other: apply(name, condition, self, other)
-        return lambda *args, **kwargs: apply(name, self, *args, **kwargs)
+        return partial(_where_method, self) if name == "where" else partial(apply, name, self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """An `autograd.Function` asks each argument for this, and may do nothing else with it."""
+        if self.builder.learns and _is_asked_by_autograd_function():
+            raise InexpressibleError("an autograd.Function")
+        return type(self)
 
     def __bool__(self) -> bool:
-        raise RuntimeError(
+        raise BranchError(
             "a score_mod or mask_mod sees all scores at once, so it cannot use `if`, `and`, `or` "
             "or `not` on their values: use torch.where, &, | and ~"
         )
+
+    # With `__len__` too, torch would take a stand-in that indexes a tensor for a tuple of indices.
+    def __getitem__(self, index: Any) -> Any:
+        return apply("getitem", self, index)
 
     def __hash__(self) -> int:
         return id(self)
@@ -98,10 +117,6 @@ class Array(Traced):
         first = item(0)
         self.dtype, self.shape = first.dtype, torch.Size([length, *first.shape])
 
-    # With `__len__` too, torch would take an array that indexes a tensor for a tuple of indices.
-    def __getitem__(self, index: Any) -> Traced:
-        return apply("getitem", self, index)
-
     def __iter__(self) -> Iterator[Traced]:
         if not 0 < self.length <= _LONGEST_ARRAY:
             raise InexpressibleError(f"a sum or a loop over {self.length} elements")
@@ -112,56 +127,98 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
     """The result of torch's operation of this name."""
     builder = _builder_of([*args, *kwargs.values()])
     if builder.learns and not torch.is_grad_enabled():  # Its derivative would not be ours.
-        raise InexpressibleError("an autograd.Function or a no_grad block")
+        raise InexpressibleError("a no_grad block")
     if name.startswith("__"):
         name = name.strip("_")
         if name[0] == "r" and name[1:] in _REFLECTED:
             name, args = name[1:], args[::-1]
         name = _OPERATORS.get(name, name)
-    if (kwargs.pop("inplace", False) or name.endswith("_")) and isinstance(args[0], Value):
-        target = args[0]
-        result = apply(name.rstrip("_"), *args, **kwargs)
-        target.at = as_value(builder, result, target.dtype).at
-        return target
-    if name in ON_ARRAYS:
-        return ON_ARRAYS[name](builder, *args, **kwargs)
-    if name not in ELEMENTWISE:
-        raise InexpressibleError(name)
     if "input" in kwargs and not args and name != "where":
-        args = (kwargs.pop("input"), *args)
-    return _broadcast(builder, ELEMENTWISE[name], [*args, *kwargs.values()], list(kwargs))
+        args = (kwargs.pop("input"),)
+    if kwargs.pop("inplace", False) or name.endswith("_"):
+        return _in_place(name.rstrip("_"), *args, **kwargs)
+    if name not in ELEMENTWISE and name not in ON_ARRAYS:
+        raise InexpressibleError(name)
+    try:
+        if name in ON_ARRAYS:
+            result = ON_ARRAYS[name](builder, *args, **kwargs)
+        else:
+            result = broadcast(builder, ELEMENTWISE[name], [*args, *kwargs.values()], list(kwargs))
+    except TypeError as error:
+        raise InexpressibleError(f"{name} with these arguments") from error
+    if name in _VIEWS and (name == "detach" or isinstance(args[0], Value)):
+        for each in (args[0], result):
+            if isinstance(each, Value):
+                each.is_viewed = True
+    return result
 
 
-def _broadcast(
-    builder: Builder, operation: Callable[..., Any], given: list[Any], keywords: list[str]
+def _in_place(name: str, target: Any, *args: Any, **kwargs: Any) -> Value:
+    if not isinstance(target, Value) or target.is_viewed:
+        raise InexpressibleError(f"{name}_ on a view, or on more than one number")
+    result = apply(name, target, *args, **kwargs)
+    if not (isinstance(result, Value) and torch.can_cast(result.dtype, target.dtype)):
+        raise InexpressibleError(f"{name}_ with a result that does not fit its target")
+    target.at = result.cast(target.dtype).at
+    return target
+
+
+def _where_method(input: Any, condition: Any, other: Any) -> Any:
+    """The one method whose function takes the tensor second."""
+    return apply("where", condition, input, other)
+
+
+def _is_asked_by_autograd_function() -> bool:
+    frame: Any = inspect.currentframe()
+    asker = frame.f_back.f_back
+    return asker is not None and asker.f_code is _APPLY_FUNCTION
+
+
+def _name_of(function: Any) -> str:
+    """Another library's function keeps its full name, which is in no table."""
+    name, module = function.__name__.split(".")[0], getattr(function, "__module__", None) or "torch"
+    if module.partition(".")[0] != "torch":
+        return f"{module}.{name}"
+    if "_ops." in module and not module.endswith(".aten"):
+        return str(function)
+    return name.removeprefix("special_").removeprefix("linalg_")
+
+
+def broadcast(
+    builder: Builder, operation: Callable[..., Any], given: list[Any], keywords: Sequence[str] = ()
 ) -> Any:
     """`operation` on values, or else on each element of arrays. The last of `given` are named."""
-    given = [_frozen(builder, each) for each in given]
+    given = [frozen(builder, each) for each in given]
     arrays = [each for each in given if isinstance(each, Array)]
     if not arrays:
         count = len(given) - len(keywords)
         result = operation(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
-        return _frozen(builder, result)
+        return frozen(builder, result)
     rank = max(each.ndim for each in arrays)
     lengths = [each.length for each in arrays if each.ndim == rank and each.length != 1]
     if any(length != lengths[0] for length in lengths):
         raise InexpressibleError("shapes that do not broadcast")
+    dtype = common_dtype(*arrays)
 
     def pick(each: Any, index: Any) -> Any:
+        if isinstance(each, Value) and _kind(each.dtype) == _kind(dtype):
+            return each.cast(dtype)  # As torch promotes, a tensor with dimensions decides.
         if not (isinstance(each, Array) and each.ndim == rank):
             return each
         return each.item(0 if lengths and each.length == 1 else index)
 
     def item(index: Any) -> Traced:
-        return _broadcast(builder, operation, [pick(each, index) for each in given], keywords)
+        return broadcast(builder, operation, [pick(each, index) for each in given], keywords)
 
     return Array(builder, lengths[0] if lengths else 1, item)
 
 
-def _frozen(builder: Builder, given: Any) -> Any:
-    """A stand-in that no operation in place will change."""
+def frozen(builder: Builder, given: Any) -> Any:
+    """A stand-in that no operation in place will change, or a Python number, or else `given`."""
     if isinstance(given, Value):
         return Value(builder, given.at)
+    if isinstance(given, numpy.generic):
+        return given.item()
     return captured(builder, given) if isinstance(given, Tensor) else given
 
 
@@ -184,8 +241,7 @@ def captured(builder: Builder, tensor: Tensor) -> Traced:
 
 
 def as_value(builder: Builder, given: Any, dtype: torch.dtype) -> Value:
-    if isinstance(given, Tensor):
-        given = captured(builder, given)
+    given = frozen(builder, given)
     if isinstance(given, Value):
         return given.cast(dtype)
     if isinstance(given, (torch.SymInt, torch.SymBool)) and builder.operands is not None:
@@ -237,9 +293,9 @@ def _kind(dtype: torch.dtype) -> int:
 def _dtype_of_number(number: Any) -> torch.dtype:
     if isinstance(number, (bool, torch.SymBool)):
         return torch.bool
-    if isinstance(number, (int, torch.SymInt, Integral)):
+    if isinstance(number, (int, torch.SymInt)):
         return torch.int64
-    if isinstance(number, (float, torch.SymFloat, Real)):
+    if isinstance(number, (float, torch.SymFloat)):
         return torch.get_default_dtype()
     what = "several numbers" if isinstance(number, Array) else f"a {type(number).__name__}"
     raise InexpressibleError(f"{what} in the place of a number")
@@ -277,5 +333,4 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 for _name in (*_OPERATORS, *[f"r{name}" for name in _REFLECTED]):
-    _owner = Value if _name[1:] in _REFLECTED and _name[0] == "i" else Traced
-    setattr(_owner, f"__{_name}__", _operator(f"__{_name}__"))
+    setattr(Traced, f"__{_name}__", _operator(f"__{_name}__"))
