@@ -5,6 +5,7 @@ parts:
   decode              one token over a cache far larger than L3, and the share of read bandwidth
   memory              peak memory of one call, up to 65,536 tokens
   suite               model-shaped workloads beside PyTorch
+  functions           score functions and block masks, beside FlexAttention and dense masks
   avx2                the suite's forward group, with both libraries held to AVX2
   report              measures nothing: redraws the tables and plots from the saved JSON
 """
@@ -25,12 +26,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from bench import catalog, limits, memory, peers, tables
+from bench import catalog, functions, limits, memory, peers, tables
 from bench.speed import Record, compare
 from bench.workload import Workload
 from sdpa import _C
 
-PARTS = [*catalog.SWEEPS, "decode", "memory", "suite", "avx2"]
+PARTS = [*catalog.SWEEPS, "decode", "memory", "suite", "functions", "avx2"]
 PROGRESS = "{desc:<24}{bar:20} {n}/{total} {elapsed}{postfix}"
 # Each library reads its variable once, so the part runs in a process of its own.
 HELD_TO_AVX2 = {
@@ -99,6 +100,10 @@ def _measure(part: str, options: argparse.Namespace) -> Iterator[Record]:
         for case, workloads in catalog.MEMORY.items():
             records = memory.by_length(progress(workloads, f"memory {case}"), options.peers, budget)
             yield from ({"group": case, **record} for record in records)
+    elif part == "functions":
+        variants = list(functions.variants(options.quick))
+        for variant in tqdm(variants, part, bar_format=PROGRESS, disable=None):
+            yield functions.compare(variant, options.peers, options.seconds)
     else:
         for group in ["forward"] if part == "avx2" else options.groups:
             named = catalog.SUITE[group]
@@ -121,7 +126,7 @@ def _run(part: str, options: argparse.Namespace) -> None:
     else:
         start = time.perf_counter()
         records = list(_measure(part, options))
-        timed_peers = [] if part in ("suite", "avx2") else options.peers
+        timed_peers = [] if part in ("suite", "functions", "avx2") else options.peers
         result = {
             "machine": _machine(timed_peers),
             "duration": time.perf_counter() - start,

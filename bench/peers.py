@@ -38,7 +38,7 @@ def _require_basic_forward(workload: Workload) -> None:
 
 
 @cache
-def _compiled_flex() -> Callable[..., Any]:
+def compiled_flex() -> Callable[..., Any]:
     torch._dynamo.config.recompile_limit = 256  # Every shape gets a kernel of its own.
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
@@ -61,7 +61,7 @@ def _causal_blocks(length: int, block: int = 128) -> BlockMask:
 def _flex(workload: Workload, inputs: Inputs) -> Step:
     _require_basic_forward(workload)
     blocks = _causal_blocks(workload.rows) if workload.causal else None
-    attend = _compiled_flex()
+    attend = compiled_flex()
     return lambda: (attend(*inputs[:3], block_mask=blocks, enable_gqa=workload.grouped),)
 
 

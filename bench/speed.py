@@ -27,7 +27,7 @@ Record = dict[str, Any]
 TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 2.5e-2}
 
 
-def _distance(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def distance(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     pairs = ((a.float(), b.float()) for a, b in zip(results, expected, strict=True))
     return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
 
@@ -45,13 +45,13 @@ def _checked_steps(
         except Unsupported as reason:
             absent[name] = str(reason)
             continue
-        distance = 0.0 if name == BASELINE else _distance(step(), expected)
-        if distance <= TOLERANCES[workload.dtype]:
+        apart = 0.0 if name == BASELINE else distance(step(), expected)
+        if apart <= TOLERANCES[workload.dtype]:
             steps[name] = PEERS[name].prepare(workload, inputs) if workload.dropout_p else step
         elif name == OURS:
-            raise RuntimeError(f"{workload}: the result differs from PyTorch's by {distance:.1e}")
+            raise RuntimeError(f"{workload}: the result differs from PyTorch's by {apart:.1e}")
         else:
-            absent[name] = f"differs by {distance:.0e}"
+            absent[name] = f"differs by {apart:.0e}"
     return steps, absent
 
 
@@ -79,7 +79,7 @@ def _repeat(call: Callable[[], object], count: int) -> None:
         call()
 
 
-def _time(calls: dict[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
+def time_in_turns(calls: dict[str, Callable[[], object]], seconds: float) -> dict[str, list[float]]:
     """Seconds per call in each turn. Fast calls repeat, so that waking workers counts little."""
     turn = seconds / 20
     counts = dict.fromkeys(calls, 1)
@@ -110,7 +110,7 @@ def compare(
     probes = {f"probe {i}": probe for i, probe in enumerate(limit.probes if limit else [])}
     with sdpa.backend("cpu"):
         steps, absent = _checked_steps(workload, workload.inputs(), peers)
-        samples = _time({**steps, **probes}, seconds)
+        samples = time_in_turns({**steps, **probes}, seconds)
     return {
         "workload": asdict(workload),
         "seconds": {name: statistics.median(samples[name]) for name in steps},

@@ -95,11 +95,29 @@ def _suite(records: Sequence[Record]) -> str:
     return f"{details}\n{_table(['Group', 'Geometric mean', 'Worst', 'Best'], summary)}"
 
 
+def _functions(records: Sequence[Record]) -> str:
+    rows = [
+        [
+            record["name"],
+            str(Workload(**record["workload"])),
+            _duration(record["seconds"][OURS]),
+            *(
+                f"{speed_up(record, name):.2f}x" if name in record["seconds"] else "none"
+                for name in ("flex", BASELINE)
+            ),
+        ]
+        for record in records
+    ]
+    return _table(["Function", SHAPE, "sdpa", "Over FlexAttention", "Over a dense mask"], rows, 2)
+
+
 def section(part: str, result: dict[str, Any]) -> str:
     records = result["records"]
     match part:
         case "suite" | "avx2":
             body = _suite(records)
+        case "functions":
+            body = _functions(records)
         case "memory":
             body = _memory(records)
         case "decode":

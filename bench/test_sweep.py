@@ -7,6 +7,7 @@ Select with `-k`, as in `make bench-pytest ARGS='-k "float32 and dim64 and forwa
 import pytest
 
 import sdpa
+from bench import functions
 from bench.peers import BASELINE, OURS, PEERS
 from bench.workload import Workload
 
@@ -24,4 +25,17 @@ def test_attention(benchmark, length, dim, dtype, causal, training, library):
     benchmark.group = str(workload)
     with sdpa.backend("cpu"):
         results = benchmark(PEERS[library].prepare(workload, workload.inputs()))
+    assert all(result.isfinite().all() for result in results)
+
+
+@pytest.mark.benchmark(min_rounds=3, max_time=0.5, warmup=True, warmup_iterations=1)
+@pytest.mark.parametrize("library", [BASELINE, "flex", OURS])
+@pytest.mark.parametrize("variant", functions.variants(quick=False), ids=str)
+def test_functions(benchmark, variant, library):
+    step = functions.steps_of(variant).get(library)
+    if step is None:
+        pytest.skip(f"{library} cannot run this")
+    benchmark.group = str(variant)
+    with sdpa.backend("cpu"):
+        results = benchmark(step)
     assert all(result.isfinite().all() for result in results)

@@ -131,7 +131,22 @@ SPECIAL = [
     math.inf,
     -math.inf,
 ]
-UNARY = "floor round sqrt exp exp2 expm1 log log2 log1p tanh sigmoid erf sin cos".split()
+UNARY = [
+    "floor",
+    "round",
+    "sqrt",
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log1p",
+    "tanh",
+    "sigmoid",
+    "erf",
+    "sin",
+    "cos",
+]
 
 
 @pytest.mark.parametrize("dtype", [F32, F64])

@@ -24,12 +24,16 @@ def run_bench(*arguments):
 
 
 def test_parts_write_json_and_tables(tmp_path):
-    done = run_bench("length", "decode", "suite", "--quick", f"--out={tmp_path}", "--peers")
+    done = run_bench(
+        "length", "decode", "suite", "functions", "--quick", f"--out={tmp_path}", "--peers"
+    )
     assert done.returncode == 0, done.stderr
     saved = {file.stem: json.loads(file.read_text())["records"] for file in tmp_path.glob("*.json")}
-    assert saved.keys() == {"length", "decode", "suite"}
+    assert saved.keys() == {"length", "decode", "suite", "functions"}
     assert len(saved["suite"]) == sum(map(len, catalog.SUITE.values()))
-    assert all(r["seconds"].keys() == {"sdpa", "pytorch"} for rs in saved.values() for r in rs)
+    for record in (record for records in saved.values() for record in records):
+        has_peer = record.get("name") != "Causal softcap"  # No mask tensor can stand for it.
+        assert record["seconds"].keys() == ({"sdpa", "pytorch"} if has_peer else {"sdpa"})
     assert all(record["limit"] > 0 for record in saved["length"] + saved["decode"])
     assert "Geometric mean" in done.stdout
     assert len(done.stderr.splitlines()) < 10, "a log must get no progress bars"
