@@ -12,13 +12,21 @@ import triton
 import triton.language as tl
 
 from sdpa._kernels.call import Call, Gradients, Results, View
+from sdpa._kernels.capture_gradients import Cells
 from sdpa._kernels.dropout import kept_weights
 from sdpa._kernels.forward import load_keys
 from sdpa._kernels.mask_gradient import add_to_mask_gradient
 from sdpa._kernels.scores import bias_and_hide, grad_before_cap, scale_and_cap
 from sdpa._kernels.sequences import find_sequence
 from sdpa._kernels.tiles import address, load_tile, program_place, store_tile
-from sdpa._kernels.window import count_tiles, tile_at, walk_keys, walk_rows
+from sdpa._kernels.window import (
+    count_tiles,
+    for_each_head,
+    tile_at,
+    walk_keys,
+    walk_rows,
+    without_masked_tiles,
+)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -31,16 +39,18 @@ def query_gradients(
     row_period: int | None,
     key_period: int | None,
     grad_sinks: View | None,
+    capture_cells: Cells | None,
     tiles: int,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One program for each tile of query rows. It adds to `grad_mask`, and leaves each row's share
-    of the sinks' gradient in `grad_sinks`.
+    """One program for each tile of query rows. It adds to `grad_mask` and `capture_cells`, and
+    leaves each row's share of the sinks' gradient in `grad_sinks`.
     """
     tile, head, number = program_place(tiles, call.heads)
     sequence = find_sequence(call, number)
-    first_row = (tiles - 1 - tile) * ROWS
+    band = tiles - 1 - tile
+    first_row = band * ROWS
     if first_row >= sequence.rows:
         return
     rows = first_row + tl.arange(0, ROWS)
@@ -60,16 +70,19 @@ def query_gradients(
 
     grad_query = tl.zeros(query_tile.shape, tl.float32)
     walk = walk_keys(call, sequence, first_row, first_row + ROWS, KEYS)
+    walk = without_masked_tiles(call, walk, sequence, head, band)
     rows = rows[:, None]
     for on_edge in tl.static_range(2):
         for step in range(count_tiles(walk, on_edge)):
-            first_key = tile_at(walk, step, on_edge) * KEYS
+            first_key = tile_at(call, walk, step, on_edge) * KEYS
             keys = first_key + tl.arange(0, KEYS)
             key_tile, value_tile = load_keys(call, sequence, head, keys, on_edge)
 
             products = tl.dot(query_tile, key_tile.T, input_precision=call.precision)
             capped = scale_and_cap(call, products)
-            scores = bias_and_hide(call, sequence, capped, head, rows, keys[None, :], on_edge)
+            scores = bias_and_hide(
+                call, sequence, capped, head, rows, first_key, keys[None, :], on_edge
+            )
             weights = tl.exp(scores - row_max[:, None]) * inverse_sum[:, None]
 
             grad_weights = tl.dot(grad_out, value_tile.T, input_precision=call.precision)
@@ -90,7 +103,9 @@ def query_gradients(
                     grad_scores,
                     on_edge,
                 )
-            grad_scores = grad_before_cap(call, capped, grad_scores).to(key_tile.dtype)
+            grad_scores = grad_before_cap(
+                call, sequence, capped, head, rows, keys[None, :], grad_scores, capture_cells
+            ).to(key_tile.dtype)
             grad_query = tl.dot(grad_scores, key_tile, grad_query, input_precision=call.precision)
     store_tile(grads.query, batch, head, places, present, grad_query * call.scale)
 
@@ -119,12 +134,14 @@ def key_gradients(
 
     grad_key = tl.zeros(key_tile.shape, tl.float32)
     grad_value = tl.zeros(value_tile.shape, tl.float32)
-    walk = walk_rows(call, sequence, first_key, first_key + KEYS, ROWS)
+    walk = for_each_head(walk_rows(call, sequence, first_key, first_key + KEYS, ROWS), GROUP)
+    walk = without_masked_tiles(call, walk, sequence, group, tile)
     batch = sequence.query_batch
     for on_edge in tl.static_range(2):
-        for step in range(count_tiles(walk, on_edge) * GROUP):
-            head = group * GROUP + step % GROUP
-            rows = tile_at(walk, step // GROUP, on_edge) * ROWS + tl.arange(0, ROWS)
+        for step in range(count_tiles(walk, on_edge)):
+            folded = tile_at(call, walk, step, on_edge)
+            head = group * GROUP + folded % GROUP
+            rows = folded // GROUP * ROWS + tl.arange(0, ROWS)
             places = sequence.first_row + rows
             present = rows < sequence.rows if on_edge else tl.full((ROWS,), True, tl.int1)
             query_tile = load_tile(call.query, batch, head, places, present)
@@ -134,7 +151,7 @@ def key_gradients(
 
             capped = scale_and_cap(call, _transposed_products(call, query_tile, key_tile))
             scores = bias_and_hide(
-                call, sequence, capped, head, rows[None, :], keys[:, None], on_edge
+                call, sequence, capped, head, rows[None, :], first_key, keys[:, None], on_edge
             )
             weights = tl.exp(scores - row_max[None, :]) * inverse_sum[None, :]
 
@@ -147,7 +164,9 @@ def key_gradients(
             used_weights = used_weights.to(grad_out.dtype)
             grad_value = tl.dot(used_weights, grad_out, grad_value, input_precision=call.precision)
             grad_scores = weights * (grad_weights - delta[None, :])
-            grad_scores = grad_before_cap(call, capped, grad_scores).to(query_tile.dtype)
+            grad_scores = grad_before_cap(
+                call, sequence, capped, head, rows[None, :], keys[:, None], grad_scores, None
+            ).to(query_tile.dtype)
             grad_key = tl.dot(grad_scores, query_tile, grad_key, input_precision=call.precision)
 
     if call.dropout is not None:

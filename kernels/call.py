@@ -7,8 +7,9 @@ A tuple holds either tuples or single values. One with both must end in a `tl.co
 does: otherwise Triton 3.6 forgets the constants of the inner tuples.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 
 
@@ -51,6 +52,21 @@ class Pages(NamedTuple):
     size: tl.constexpr
 
 
+class Blocks(NamedTuple):
+    states: View  # Whether each block is hidden, partial or full.
+    rows: tl.constexpr
+    keys: tl.constexpr
+
+
+class TileLists(NamedTuple):
+    """What tile_lists.py wrote. A list is two counts, of inner and of all tiles, and the tiles."""
+
+    entries: tl.tensor
+    sequence_stride: int
+    group_stride: int
+    band_stride: int
+
+
 class Call(NamedTuple):
     query: View
     key: View
@@ -69,6 +85,13 @@ class Call(NamedTuple):
     window: Window
     sinks: View | None  # (any, head)
     dropout: Dropout | None
+    blocks: Blocks | None
+    tile_lists: TileLists | None  # None if the loops visit all that the window leaves.
+    # translation.py writes these three functions, and they alone read `operands`.
+    operands: tuple[Any, ...] | None
+    score_mod: triton.JITFunction | None
+    mask_mod: triton.JITFunction | None
+    score_mod_gradient: triton.JITFunction | None
     precision: tl.constexpr  # How `tl.dot` multiplies float32.
 
 

@@ -16,6 +16,9 @@ class Config(NamedTuple):
     stages: int  # Tiles in flight in the main loop.
 
 
+# Fused, `product * scale - row_max` is not zero at the maximum, and can overflow `exp`.
+COMPILER_OPTIONS = {"enable_fp_fusion": False}
+
 # For a compiler or a GPU on which a table's entry does not fit after all.
 SMALLEST = Config(16, 16, 4, 1)
 

@@ -12,7 +12,7 @@ from sdpa._kernels.forward import attend, finish, origin, store_rows
 from sdpa._kernels.scores import HIDDEN
 from sdpa._kernels.sequences import find_sequence
 from sdpa._kernels.tiles import address, load_tile, program_place
-from sdpa._kernels.window import share_of, walk_keys
+from sdpa._kernels.window import share_of, walk_keys, without_masked_tiles
 
 
 @triton.jit(do_not_specialize=["tiles", "splits"])
@@ -28,14 +28,15 @@ def decode(
 ) -> None:
     """If split, `results` has a batch entry for each split of each of the query's."""
     piece, group, number = program_place(tiles * splits, call.heads // GROUP)
-    first, split = piece % tiles * ROWS, piece // tiles
+    band, split = piece % tiles, piece // tiles
+    first = band * ROWS
     sequence = find_sequence(call, number)
     if first // GROUP >= sequence.rows:
         return
     folded = first + tl.arange(0, ROWS)
     heads, rows = group * GROUP + folded % GROUP, folded // GROUP
     walk = walk_keys(call, sequence, first // GROUP, tl.cdiv(first + ROWS, GROUP), KEYS)
-    walk = share_of(walk, split, splits)
+    walk = share_of(without_masked_tiles(call, walk, sequence, group, band), split, splits)
     weighted, row_max, row_sum = attend(
         call,
         sequence,

@@ -9,9 +9,11 @@ from torch import Tensor
 from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
-from sdpa._kernels.call import Call, Dropout, Pages, View, Window
+from sdpa._kernels.call import Blocks, Call, Dropout, Pages, View, Window
 from sdpa._kernels.dropout import KEYS_PER_BLOCK
 from sdpa._kernels.sequences import Tables
+from sdpa._kernels.translation import translate
+from sdpa._ops.checks import Programs
 
 SMALLEST_TILE = 16  # that `tl.dot` takes
 # Lengths are at most half of this, so a window clamped to it hides the same keys within int32.
@@ -43,7 +45,7 @@ def over_scores(tensor: Tensor, problem: Problem) -> View:
     return elements(tensor.expand(*problem.query.shape[:3], problem.key.shape[2]))
 
 
-def describe(problem: Problem, places: Tensor | None, gpu: GpuFacts) -> Call:
+def describe(problem: Problem, programs: Programs, places: Tensor | None, gpu: GpuFacts) -> Call:
     query, key, value = problem.query, problem.key, problem.value
     heads = query.shape[1]
     assert problem.scale is not None
@@ -67,6 +69,9 @@ def describe(problem: Problem, places: Tensor | None, gpu: GpuFacts) -> Call:
         window=_window(problem),
         sinks=None if problem.sinks is None else _per_head(problem.sinks[None]),
         dropout=_dropout(problem),
+        blocks=_blocks(problem),
+        tile_lists=None,  # They depend on each kernel's tiles.
+        **translate(problem, programs)._asdict(),
         precision=tl.constexpr("tf32x3" if splits_float32 else "ieee"),
     )
 
@@ -126,6 +131,16 @@ def _per_head(tensor: Tensor) -> View:
     """Of a (sequences or 1, heads) tensor."""
     view = elements(tensor)
     return view if len(tensor) > 1 else view._replace(batch_stride=0)
+
+
+def _blocks(problem: Problem) -> Blocks | None:
+    functions = problem.functions
+    if functions is None or functions.kv_num_blocks is None:
+        return None
+    batch, heads, rows, _ = problem.query.shape
+    states = functions.block_states(rows, problem.key.shape[2]).expand(batch, heads, -1, -1)
+    sizes = tl.constexpr(functions.block_rows), tl.constexpr(functions.block_keys)
+    return Blocks(elements(states), *sizes)
 
 
 def _dropout(problem: Problem) -> Dropout | None:

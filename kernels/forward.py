@@ -8,7 +8,7 @@ from sdpa._kernels.dropout import kept_weights
 from sdpa._kernels.scores import HIDDEN, bias_and_hide, scale_and_cap
 from sdpa._kernels.sequences import Sequence, find_sequence, key_slots
 from sdpa._kernels.tiles import address, load_tile, program_place, store_tile
-from sdpa._kernels.window import Walk, count_tiles, tile_at, walk_keys
+from sdpa._kernels.window import Walk, count_tiles, tile_at, walk_keys, without_masked_tiles
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -23,12 +23,14 @@ def prefill(
 ) -> None:
     tile, head, number = program_place(tiles, call.heads)
     sequence = find_sequence(call, number)
-    first_row = (tiles - 1 - tile) * ROWS  # Causal rows get longer, so the last go first.
+    band = tiles - 1 - tile  # Causal rows get longer, so the last go first.
+    first_row = band * ROWS
     if first_row >= sequence.rows:
         return
     rows = first_row + tl.arange(0, ROWS)
     heads = tl.broadcast_to(head, (ROWS,))
     walk = walk_keys(call, sequence, first_row, first_row + ROWS, KEYS)
+    walk = without_masked_tiles(call, walk, sequence, head, band)
     weighted, row_max, row_sum = attend(
         call, sequence, head, heads, rows, walk, KEYS, SUMS_ROUNDED, ADDS_REMAINDERS
     )
@@ -65,13 +67,15 @@ def attend(
 
     for on_edge in tl.static_range(2):
         for step in range(count_tiles(walk, on_edge)):
-            first_key = tile_at(walk, step, on_edge) * KEYS
+            first_key = tile_at(call, walk, step, on_edge) * KEYS
             keys = first_key + tl.arange(0, KEYS)
             key_tile, value_tile = load_keys(call, sequence, head, keys, on_edge)
 
             products = tl.dot(query_tile, key_tile.T, input_precision=call.precision)
             scores = scale_and_cap(call, products)
-            scores = bias_and_hide(call, sequence, scores, heads, rows, keys[None, :], on_edge)
+            scores = bias_and_hide(
+                call, sequence, scores, heads, rows, first_key, keys[None, :], on_edge
+            )
 
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             rescale = tl.exp(row_max - origin(new_max))

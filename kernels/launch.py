@@ -16,7 +16,8 @@ from sdpa._core.problem import Problem
 from sdpa._kernels import configs
 from sdpa._kernels.backward import key_gradients, query_gradients
 from sdpa._kernels.call import Call, Gradients, Results, View
-from sdpa._kernels.configs import Config
+from sdpa._kernels.capture_gradients import CaptureGradients
+from sdpa._kernels.configs import COMPILER_OPTIONS, Config
 from sdpa._kernels.decode import combine, decode
 from sdpa._kernels.describe import (
     describe,
@@ -31,17 +32,17 @@ from sdpa._kernels.describe import (
 from sdpa._kernels.forward import prefill
 from sdpa._kernels.mask_gradient import MaskGradient
 from sdpa._kernels.sequences import PLACE_SIZE, locate_sequences
+from sdpa._kernels.tile_lists import list_tiles
+from sdpa._ops.checks import Programs
 
 _MOST_DECODE_ROWS = 16
 _MOST_SPLITS = 64
 _FEWEST_KEYS_PER_SPLIT = 256
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 _MOST_PROGRAMS = 2**31 - 1
-# Fused, `product * scale - row_max` is not zero at the maximum, and can overflow `exp`.
-_OPTIONS = {"enable_fp_fusion": False}
 
 
-def forward(problem: Problem, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
+def forward(problem: Problem, programs: Programs, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
     query = problem.query
     shape = query.shape[:3]
     out = empty_in_order_of(query, (*shape, problem.value.shape[3]), problem.result_dtype())
@@ -52,7 +53,7 @@ def forward(problem: Problem, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
         return out, row_max, row_sum
 
     results = _results(out, row_max, row_sum)
-    call = describe(problem, _locate(problem, by_row=results, by_key=()), gpu)
+    call = describe(problem, programs, _locate(problem, by_row=results, by_key=()), gpu)
     rows = most_rows(problem)
     if rows <= _MOST_DECODE_ROWS and not problem.for_backward:
         _decode(problem, gpu, call, results)
@@ -63,6 +64,7 @@ def forward(problem: Problem, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
         adds_remainders = mends_rounding and _has_gradients_that_cancel(problem)
         _launch(
             prefill,
+            problem,
             config,
             lambda c: _cdiv(rows, c.rows),
             matrix_count,
@@ -75,8 +77,11 @@ def forward(problem: Problem, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _has_gradients_that_cancel(problem: Problem) -> bool:
-    """A sink's sums the output over all rows. That of a bias shared by all keys sums a row's dS."""
-    if problem.sinks is not None:
+    """A sink's sums the output over all rows. That of a bias shared by all keys sums a row's dS.
+
+    A captured tensor may be such a bias.
+    """
+    if problem.sinks is not None or any(each.is_floating_point() for each in problem.captures()):
         return True
     mask = problem.mask
     if mask is None or mask.dtype == torch.bool:
@@ -90,22 +95,26 @@ def backward(
     saved: tuple[Tensor, Tensor, Tensor],
     needs_mask_grad: bool,
     problem: Problem,
+    programs: Programs,
     gpu: GpuFacts,
 ) -> tuple[Tensor, ...]:
+    """The gradients of the differentiable arguments, and then those of any captures."""
     query, key, value, row_max = problem.query, problem.key, problem.value, saved[1]
     dtype, sequences = problem.result_dtype(), count_sequences(problem)
     main = [empty_in_order_of(tensor, tensor.shape, dtype) for tensor in (query, key, value)]
     mask_shape = problem.mask.shape if problem.mask is not None and needs_mask_grad else (0,)
+    is_repeatable = problem.deterministic or torch.are_deterministic_algorithms_enabled()
+    grad_captures = CaptureGradients(problem, programs.gradient, is_repeatable)
     if row_max.numel() == 0 or sequences == 0:
         sinks_shape = (0,) if problem.sinks is None else problem.sinks.shape
-        return *[grad.zero_() for grad in main], *map(row_max.new_zeros, (mask_shape, sinks_shape))
+        extras = map(row_max.new_zeros, (mask_shape, sinks_shape))
+        return *[grad.zero_() for grad in main], *extras, *grad_captures.totals()
 
     group = _group_size(problem)
     groups = query.shape[1] // group
     grad_query, grad_key, grad_value = main[0], *[_by_group(grad, groups) for grad in main[1:]]
     if problem.has_sequences():  # Some rows and slots may belong to no sequence.
         grad_query.zero_(), grad_key.zero_(), grad_value.zero_()
-    is_repeatable = problem.deterministic or torch.are_deterministic_algorithms_enabled()
     grad_mask = None
     if problem.mask is not None and needs_mask_grad:
         grad_mask = MaskGradient(problem, problem.mask, is_repeatable)
@@ -119,22 +128,26 @@ def backward(
         delta=elements(row_max.new_empty(row_max.shape)),
     )
     places = _locate(problem, by_row=(grads.query,), by_key=(grads.key, grads.value))
-    call = describe(problem, places, gpu)
+    call = describe(problem, programs, places, gpu)
     shared, rows, keys = (call, _results(*saved), grads), most_rows(problem), most_keys(problem)
     config = _config(query_gradients, problem, gpu)
-    _launch(
-        query_gradients,
-        config,
-        lambda c: _cdiv(rows, c.rows),
-        sequences * call.heads,
-        *shared,
-        None if grad_lse is None else elements(grad_lse),
-        *((None,) * 3 if grad_mask is None else grad_mask.arguments()),
-        None if grad_sinks is None else elements(grad_sinks),
-    )
+    for index, capture_cells in enumerate(grad_captures.passes()):
+        _launch(
+            query_gradients,
+            problem,
+            config,
+            lambda c: _cdiv(rows, c.rows),
+            sequences * call.heads,
+            *shared,
+            None if grad_lse is None else elements(grad_lse),
+            *((None,) * 3 if grad_mask is None or index > 0 else grad_mask.arguments()),
+            None if grad_sinks is None else elements(grad_sinks),
+            capture_cells,
+        )
     config = _config(key_gradients, problem, gpu)
     _launch(
         key_gradients,
+        problem,
         config,
         lambda c: _cdiv(keys, c.keys),
         sequences * groups,
@@ -149,6 +162,7 @@ def backward(
         *main,
         row_max.new_empty(0) if grad_mask is None else grad_mask.total(),
         row_max.new_empty(0) if grad_sinks is None else grad_sinks.sum((0, 2)),
+        *grad_captures.totals(),
     )
 
 
@@ -166,6 +180,7 @@ def _decode(problem: Problem, gpu: GpuFacts, call: Call, results: Results) -> No
         parts = _results(weighted, *[weighted.new_empty(weighted.shape[:3]) for _ in range(2)])
     _launch(
         decode,
+        problem,
         config,
         lambda c: _cdiv(rows * group, c.rows),
         groups * splits,
@@ -175,7 +190,13 @@ def _decode(problem: Problem, gpu: GpuFacts, call: Call, results: Results) -> No
     )
     if splits > 1:
         combine[(sequences * call.heads * rows,)](
-            call, parts, results, splits, rows, SPLITS=power_of_two_above(splits), **_OPTIONS
+            call,
+            parts,
+            results,
+            splits,
+            rows,
+            SPLITS=power_of_two_above(splits),
+            **COMPILER_OPTIONS,
         )
 
 
@@ -197,15 +218,19 @@ def _locate(problem: Problem, by_row: tuple[View, ...], by_key: tuple[View, ...]
     places = problem.query.new_empty((sequences, PLACE_SIZE.value), dtype=torch.int32)
     tables, pages, heads = describe_tables(problem), describe_pages(problem), problem.query.shape[1]
     groups = heads // _group_size(problem)
-    locate_sequences[(sequences,)](tables, pages, places, by_row, by_key, heads, groups, **_OPTIONS)
+    locate_sequences[(sequences,)](
+        tables, pages, places, by_row, by_key, heads, groups, **COMPILER_OPTIONS
+    )
     return places
 
 
 def _launch(
     kernel: triton.JITFunction,
+    problem: Problem,
     config: Config,
     count_tiles: Callable[[Config], int],
     programs_per_tile: int,
+    call: Call,
     *arguments: Any,
     **constants: Any,
 ) -> None:
@@ -215,8 +240,11 @@ def _launch(
             f"this call needs {tiles * programs_per_tile} programs, and a grid holds "
             f"{_MOST_PROGRAMS}: pass max_rows and max_keys, or split the batch"
         )
+    group, by_key = constants.get("GROUP", 1), kernel is key_gradients
+    tile_lists = list_tiles(problem, call, config, tiles, group, by_key)
     try:
         kernel[(tiles * programs_per_tile,)](
+            call._replace(tile_lists=tile_lists),
             *arguments,
             tiles,
             **constants,
@@ -224,18 +252,20 @@ def _launch(
             KEYS=config.keys,
             num_warps=config.warps,
             num_stages=config.stages,
-            **_OPTIONS,
+            **COMPILER_OPTIONS,
         )
     except triton.OutOfResources:
         if config == configs.SMALLEST:
             raise
-        _launch(kernel, configs.SMALLEST, count_tiles, programs_per_tile, *arguments, **constants)
+        grid = configs.SMALLEST, count_tiles, programs_per_tile
+        _launch(kernel, problem, *grid, call, *arguments, **constants)
 
 
 def _config(kernel: triton.JITFunction, problem: Problem, gpu: GpuFacts) -> Config:
     head_dim = max(problem.key.shape[3], problem.value.shape[3])
     element_size = problem.query.element_size()
-    return configs.choose(gpu, kernel.__name__, element_size, head_dim, problem.mask is not None)
+    has_mask = problem.mask is not None or problem.functions is not None
+    return configs.choose(gpu, kernel.__name__, element_size, head_dim, has_mask)
 
 
 def _results(out: Tensor, row_max: Tensor, row_sum: Tensor) -> Results:

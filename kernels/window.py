@@ -1,7 +1,8 @@
 """Which tiles a loop must visit, and which of them need masking.
 
 Tiles that the window hides are skipped. *Inner* tiles are wholly visible, and their loop tests no
-bounds. The *edge* tiles, before and after those, share a second loop.
+bounds. The *edge* tiles, before and after those, share a second loop. With a mask or a block mask,
+a loop walks along a list of tiles instead, which tile_lists.py has made.
 """
 
 from typing import NamedTuple
@@ -11,6 +12,8 @@ import triton.language as tl
 
 from sdpa._kernels.call import Call
 from sdpa._kernels.sequences import Sequence
+
+LIST_HEADER = tl.constexpr(2)
 
 
 class Walk(NamedTuple):
@@ -67,6 +70,27 @@ def walk_rows(
 
 
 @triton.jit
+def for_each_head(walk: Walk, GROUP: tl.constexpr) -> Walk:
+    """Its tile `t` is tile `t // GROUP` of the group's head `t % GROUP`."""
+    return Walk(
+        walk.begin * GROUP, walk.inner_begin * GROUP, walk.inner_end * GROUP, walk.end * GROUP
+    )
+
+
+@triton.jit
+def without_masked_tiles(
+    call: Call, walk: Walk, sequence: Sequence, group: tl.tensor, band: tl.tensor
+) -> Walk:
+    """If the call has lists, a walk over the entries of this band's."""
+    if call.tile_lists is not None:
+        header = sequence.number * call.tile_lists.sequence_stride
+        header += group * call.tile_lists.group_stride + band * call.tile_lists.band_stride
+        counts, first = call.tile_lists.entries + header, header + LIST_HEADER
+        walk = Walk(first, first, first + tl.load(counts), first + tl.load(counts + 1))
+    return walk
+
+
+@triton.jit
 def share_of(walk: Walk, part: tl.tensor, parts: tl.tensor) -> Walk:
     """One of `parts` even runs of a walk's tiles."""
     length = tl.cdiv(walk.end - walk.begin, parts)
@@ -81,12 +105,14 @@ def count_tiles(walk: Walk, ON_EDGE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tile_at(walk: Walk, step: tl.tensor, ON_EDGE: tl.constexpr) -> tl.tensor:
+def tile_at(call: Call, walk: Walk, step: tl.tensor, ON_EDGE: tl.constexpr) -> tl.tensor:
     if ON_EDGE:
         tile = walk.begin + step
         tile += tl.where(tile < walk.inner_begin, 0, walk.inner_end - walk.inner_begin)
     else:
         tile = walk.inner_begin + step
+    if call.tile_lists is not None:
+        tile = tl.load(call.tile_lists.entries + tile)
     return tile
 
 

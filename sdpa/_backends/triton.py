@@ -1,5 +1,6 @@
 """Our Triton kernels: the GPU path that needs no nvcc. Triton is imported on first use."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -15,18 +16,22 @@ from sdpa._core.options import (
     SEQUENCES,
     WINDOW,
     backward_schema,
+    flex_backward_schema,
+    flex_forward_schema,
     forward_schema,
 )
 from sdpa._core.problem import Problem
-from sdpa._ops.checks import check_backward, check_forward
-from sdpa._ops.pair import split_backward_inputs
-from sdpa._ops.registration import register_kernel_operators
+from sdpa._core.softmax import Upstream
+from sdpa._ops.checks import check_backward, check_forward, check_functions
+from sdpa._ops.pair import split_backward_inputs, split_flex_backward_inputs
+from sdpa._ops.registration import register_flex_operators, register_kernel_operators
 
 _OLDEST_TRITON = (3, 6)
 _LARGEST_HEAD_DIM = 256
 _LONGEST = 2**29  # The kernels count rows and keys in int32, and add a window to them.
 _OPTIONS = (
     *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
+    *("score_mod", "block_mask"),
     *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
 )
 
@@ -62,23 +67,40 @@ def _try_import() -> str | None:
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    problem = Problem(*arguments)
-    check_forward(problem)
-    gpu = _gpu_for(problem)
-    from sdpa._kernels import launch
-
-    with torch.cuda.device_of(problem.query):
-        return launch.forward(problem, gpu)
+    return _launch_forward(Problem(*arguments))
 
 
 def _backward(*inputs: Any) -> tuple[Tensor, ...]:
-    problem, upstream, needs_mask_grad = split_backward_inputs(inputs)
-    check_backward(problem, upstream, needs_mask_grad)
-    gpu = _gpu_for(problem)
+    return _launch_backward(*split_backward_inputs(inputs))
+
+
+def _flex_forward(*inputs: Any) -> tuple[Tensor, ...]:
+    return _launch_forward(TRITON.flex_operators.split(inputs)[0])
+
+
+def _flex_backward(*inputs: Any) -> list[Tensor]:
+    problem, gradient_words, upstream, needs_mask_grad = split_flex_backward_inputs(inputs)
+    return list(_launch_backward(problem, upstream, needs_mask_grad, gradient_words))
+
+
+def _launch_forward(problem: Problem) -> tuple[Tensor, ...]:
+    check_forward(problem)
+    gpu, programs = _gpu_for(problem), check_functions(problem)
     from sdpa._kernels import launch
 
     with torch.cuda.device_of(problem.query):
-        return launch.backward(*upstream[:2], upstream[2:], needs_mask_grad, problem, gpu)
+        return launch.forward(problem, programs, gpu)
+
+
+def _launch_backward(
+    problem: Problem, upstream: Upstream, needs_mask_grad: bool, gradient_words: Sequence[int] = ()
+) -> tuple[Tensor, ...]:
+    check_backward(problem, upstream, needs_mask_grad)
+    gpu, programs = _gpu_for(problem), check_functions(problem, gradient_words)
+    from sdpa._kernels import launch
+
+    with torch.cuda.device_of(problem.query):
+        return launch.backward(*upstream[:2], upstream[2:], needs_mask_grad, problem, programs, gpu)
 
 
 def _gpu_for(problem: Problem) -> GpuFacts:
@@ -98,7 +120,10 @@ _library = torch.library.Library("sdpa", "FRAGMENT")
 for _name, _schema, _kernel in (
     ("triton_attention_forward", forward_schema(), _forward),
     ("triton_attention_backward", backward_schema(), _backward),
+    ("triton_flex_forward", flex_forward_schema(), _flex_forward),
+    ("triton_flex_backward", flex_backward_schema(), _flex_backward),
 ):
     _library.define(_name + _schema)
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
 TRITON = TritonBackend("triton", _OPTIONS, register_kernel_operators("sdpa", "triton_attention"))
+TRITON.flex_operators = register_flex_operators("sdpa", "triton_flex")

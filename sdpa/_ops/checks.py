@@ -1,13 +1,25 @@
 """Holds a direct call of an operator written in Python to the letter of docs/ops.md."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from sdpa._core.binding import check_block_lists
 from sdpa._core.checks import check_inputs, check_options, count_sequences
+from sdpa._core.functions import BLOCK_LISTS, LARGEST_BLOCK
 from sdpa._core.options import OPTIONS, TENSORS
 from sdpa._core.problem import Problem, accumulation_dtype
+from sdpa._core.programs.format import DTYPES, Program
 from sdpa._core.softmax import Upstream
 from sdpa._ops.cache import check_like
+
+
+class Programs(NamedTuple):
+    score: Program | None = None
+    mask: Program | None = None
+    gradient: Program | None = None
 
 
 def check_forward(problem: Problem) -> None:
@@ -58,6 +70,41 @@ def check_backward(problem: Problem, upstream: Upstream, needs_mask_grad: bool) 
     for name, per_row in (("row_max", row_max), ("row_sum", row_sum), ("grad_lse", grad_lse)):
         if per_row is not None:
             _check_tensor(name, per_row, rows, [wide], query)
+
+
+def check_functions(problem: Problem, gradient_words: Sequence[int] | None = None) -> Programs:
+    """Of a problem that is otherwise checked. Only a backward call has `gradient_words`."""
+    functions, query = problem.functions, problem.query
+    if functions is None:
+        return Programs()
+    if problem.has_sequences():
+        raise RuntimeError(
+            "programs cannot be combined with sequence offsets, lengths or a block table"
+        )
+    has_blocks = bool(functions.mask_program)
+    if any(
+        has_blocks == (each is None) for each in (functions.kv_num_blocks, functions.kv_indices)
+    ):
+        raise RuntimeError("mask_program, kv_num_blocks and kv_indices must be given together")
+    if gradient_words is not None and bool(gradient_words) != bool(functions.score_program):
+        raise RuntimeError("score_program and gradient_program must be given together")
+    _check_between("block_rows", functions.block_rows, 1, LARGEST_BLOCK)
+    _check_between("block_keys", functions.block_keys, 1, LARGEST_BLOCK)
+    if has_blocks:
+        check_block_lists(problem, functions)
+    for name in BLOCK_LISTS:
+        if (tensor := getattr(functions, name)) is not None:
+            if not has_blocks:
+                raise RuntimeError(f"{name} needs kv_num_blocks")
+            _check_storage(name, tensor)
+    for capture in functions.captures:
+        _check_tensor("captures", capture, tuple(capture.shape), list(DTYPES), query)
+    dtype = accumulation_dtype(query.dtype)
+    return Programs(
+        functions.read(functions.score_program, "score", dtype),
+        functions.read(functions.mask_program, "mask", dtype),
+        functions.read(gradient_words or (), "gradient", dtype),
+    )
 
 
 def _check_between(name: str, number: float, least: float, most: float) -> None:

@@ -27,7 +27,9 @@ def pytest_collection_modifyitems(items):
         if backend.device == "cuda":
             item.add_marker(pytest.mark.gpu)
         lacks_gpu = backend.device != "cuda" and item.get_closest_marker("gpu")
-        if lacks_gpu or parameters.get("dtype", backend.dtypes[0]) not in backend.dtypes:
+        lacks_dtype = parameters.get("dtype", backend.dtypes[0]) not in backend.dtypes
+        is_left_out = backend.name not in getattr(item.module, "BACKEND_NAMES", [backend.name])
+        if lacks_gpu or lacks_dtype or is_left_out:
             dropped.add(item)
         else:
             cases[item.function, backend.label, backend.share].append(item)

@@ -27,21 +27,6 @@ FORWARD, BACKWARD = TRITON.operators.forward, TRITON.operators.backward
 BACKEND = Backend("triton", "triton", dtypes=(F32, F16, BF16), complete=True)
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """Forces the interpreted backend. Gives the (kernel name, grid, options) of each launch."""
-    log = []
-    with interpreted(), sdpa.backend("triton"), monkeypatch.context() as patches:
-        run = JITFunction.run
-
-        def logged(kernel, *arguments, grid, **options):
-            log.append((kernel.__name__, grid, options))
-            return run(kernel, *arguments, grid=grid, **options)
-
-        patches.setattr(JITFunction, "run", logged)
-        yield log
-
-
 def test_schemas_are_those_of_the_cpu_operators():
     for ours, name in ((FORWARD, "attention_forward"), (BACKWARD, "attention_backward")):
         model = str(getattr(torch.ops.sdpa, name).default._schema)
@@ -140,11 +125,7 @@ def test_decode_reads_each_key_head_once_and_splits_to_fill_the_gpu(launches):
 @pytest.mark.parametrize(
     ("options", "tiles"), [({}, 16), ({"causal": True}, 10), ({"window": (8, 0)}, 7)], ids=str
 )
-def test_hidden_tiles_are_skipped(options, tiles, launches, monkeypatch):
-    builder = type(triton.runtime.interpreter.interpreter_builder)
-    products, dot = [], builder.create_dot
-    monkeypatch.setattr(builder, "create_dot", lambda *args: products.append(1) or dot(*args))
-    monkeypatch.setattr("sdpa._kernels.configs.choose", lambda *_: SMALLEST)
+def test_hidden_tiles_are_skipped(options, tiles, products):
     length = 4 * SMALLEST.rows
     sdpa.attention(*map(leaf, qkv(length, length, heads=1)), **options).sum().backward()
     assert len(products) == tiles * (2 + 7)  # Forward's and backward's.

@@ -2,7 +2,8 @@
 
 `TRITON_INTERPRET=1` would hold for the whole process and its children, so this reroutes launches
 for the length of a `with` block instead. It also replaces the interpreter's bfloat16 casts and its
-matrix product, and checks every address that a kernel touches against the tensors it was given.
+matrix product, stands NumPy in for the GPU makers' math libraries, and checks every address that a
+kernel touches against the tensors it was given.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from unittest import mock
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
@@ -22,6 +24,23 @@ from sdpa._backends.triton import TRITON
 from tests.support.imagined_gpu import A100, imagined_gpu
 
 _interpreted = cache(InterpretedFunction)
+
+
+def _elementwise(function):
+    def on_tiles(first, *others):
+        assert all(other.type == first.type for other in others)
+        data = function(*[tile.handle.data for tile in (first, *others)])
+        return tl.tensor(TensorHandle(data, first.dtype), first.type)
+
+    return on_tiles
+
+
+_MATH_LIBRARY = {
+    **{name: _elementwise(getattr(np, name)) for name in ("fmod", "expm1", "log1p", "tanh")},
+    "pow": _elementwise(np.power),
+    "atan2": _elementwise(np.arctan2),
+    "nearbyint": _elementwise(np.rint),
+}
 
 
 def _tensors_in(argument):
@@ -67,6 +86,11 @@ class _Builder(InterpreterBuilder):
         self._check(pointers, mask)
         return InterpreterBuilder.create_atomic_rmw(self, operation, pointers, value, mask, *rest)
 
+    def binary_op(self, left, right, operation):
+        # Triton gives a comparison its operands' type here, and a broadcast would convert it.
+        result = InterpreterBuilder.binary_op(self, left, right, operation)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def create_dot(self, left, right, start, *options):
         # As on a GPU, and unlike in a float32 BLAS, an element does not depend on its tile's shape.
         left, right = (_widen(tile).data.astype(np.float64) for tile in (left, right))
@@ -103,6 +127,7 @@ def interpreted(gpu=A100, **state):
     unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(JITFunction, run=_launch, __call__=_call))
+        stack.enter_context(mock.patch.multiple(libdevice, **_MATH_LIBRARY))
         stack.enter_context(mock.patch.object(builder, "options", unchecked))
         stack.callback(setattr, builder, "__class__", InterpreterBuilder)
         builder.__class__ = _Builder
