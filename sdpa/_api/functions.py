@@ -26,7 +26,7 @@ def attend_with_functions(problem: Problem, return_max: bool = False) -> tuple[T
         return _attend(problem, return_max)
     query, score_mod, blocks = problem.query, None, None
     if problem.score_mod is not None:
-        score = query[..., :0].sum().to(accumulation_dtype(query.dtype))
+        score = _stand_in_for_score(problem)
         score_mod = lift(problem.score_mod, [score, *_indices(query)], GatheringMode)
     if problem.block_mask is not None:
         *lists, mask_mod = read_block_mask(problem.block_mask)
@@ -37,6 +37,13 @@ def attend_with_functions(problem: Problem, return_max: bool = False) -> tuple[T
 
 def lift_mask(mask_mod: Function, like: Tensor) -> Lifted:
     return lift(mask_mod, _indices(like), GatheringMode)
+
+
+def _stand_in_for_score(problem: Problem) -> Tensor:
+    """It requires grad if the scores do. Otherwise Dynamo would drop a custom backward."""
+    sources = [problem.query, problem.key, problem.alibi_slopes]
+    zeros = [each[..., :0].sum() for each in sources if isinstance(each, Tensor)]
+    return sum(zeros[1:], zeros[0]).to(accumulation_dtype(problem.query.dtype))
 
 
 def _indices(like: Tensor) -> list[Tensor]:

@@ -19,9 +19,11 @@ from sdpa._compat.probes import Feature
 LIFTING = Feature("compiling a score_mod or a mask_mod")
 _wrap: Any = None
 _with_side_effects: Any = None
+_apply_function: Any = None
 
 # What stands for a function in a graph: its result or its subgraph, and its stand-in arguments.
-Lifted = tuple[Any, Sequence[Tensor]]
+# A function that breaks the graph stands for itself.
+Lifted = tuple[Any, Sequence[Tensor]] | Callable[..., Any]
 
 
 class _Subgraph:
@@ -33,6 +35,7 @@ def lift(
     function: Callable[..., Any], arguments: Sequence[Tensor], mode: type[TorchFunctionMode]
 ) -> Lifted:
     """For Dynamo to trace. It sees `function` called on `arguments` under `mode`."""
+    LIFTING.require()  # Dynamo then leaves the call to eager code, if it may.
 
     def body(*arguments: Tensor) -> Tensor:
         copies = [each.clone() for each in arguments]  # A subgraph must not change its inputs.
@@ -43,10 +46,11 @@ def lift(
         return torch.tensor(result, device=arguments[0].device)
 
     # Entering a mode counts as a side effect.
-    return _wrap(_defer, lambda *given: _with_side_effects(body, *given), *arguments), arguments
+    result = _wrap(_defer, lambda *given: _with_side_effects(body, *given), *arguments)
+    return function if result is None else (result, arguments)
 
 
-def restored(lifted: Lifted | Callable[..., Any] | None) -> Any:
+def restored(lifted: Lifted | None) -> Any:
     """The function again. While Dynamo only works out shapes, one with a like result."""
     if not isinstance(lifted, tuple):
         return lifted
@@ -68,17 +72,58 @@ def opaque_to_dynamo(function: Function) -> Function:
     return never_compiled(function)
 
 
-def _defer(module: Any) -> Callable[..., tuple[_Subgraph, ...]]:
-    outputs = range(len(module.graph.output_node().args[0]))
-    return lambda *operands: tuple(_Subgraph(module, operands, at) for at in outputs)
+def _defer(module: Any) -> Callable[..., tuple[Any, ...] | None]:
+    if not isinstance(module, torch.fx.GraphModule):  # After a graph break.
+        return lambda *operands: None
+    if calls := module.graph.find_nodes(op="call_function", target=_apply_function):
+        for node in calls:
+            node.target = _apply_under_vmap
+        module.recompile()
+    inputs = module.graph.find_nodes(op="placeholder")
+
+    def outputs(*operands: Any) -> tuple[Any, ...]:
+        """In an export, later code may get a captured tensor from here."""
+        passed_on = dict(zip(inputs, operands, strict=True))
+        nodes = enumerate(module.graph.output_node().args[0])
+        return tuple(passed_on.get(node, _Subgraph(module, operands, at)) for at, node in nodes)
+
+    return outputs
+
+
+def _apply_under_vmap(
+    forward_graph: Any, backward_graph: Any, *inputs: Any, non_differentiable_idx: Any, **_: Any
+) -> Any:
+    """Dynamo's form of an `autograd.Function`, which as torch has it cannot be mapped."""
+
+    class Mappable(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(*inputs: Any) -> Any:
+            return forward_graph(*inputs)[0]
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+            ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in inputs])
+            ctx.mark_non_differentiable(*[output[at] for at in non_differentiable_idx])
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Any) -> Any:
+            pairs = zip(ctx.saved_tensors, inputs, strict=True)
+            with torch.no_grad():
+                _, saved = forward_graph(*[other if x is None else x for x, other in pairs])
+                return backward_graph(*grads, *saved)
+
+    return Mappable.apply(*inputs)
 
 
 def _probe(_: object) -> None:
-    global _wrap, _with_side_effects
+    global _wrap, _with_side_effects, _apply_function
     _wrap = LIFTING.needs("torch._higher_order_ops.wrap:dynamo_bypassing_wrapper")
     _with_side_effects = LIFTING.needs(
         "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer"
     )
+    _apply_function = LIFTING.needs("torch._functorch.autograd_function:autograd_function_apply")
 
 
 when_imported("torch._dynamo", _probe)

@@ -10,6 +10,7 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
 from sdpa._compat.compiler import never_compiled
+from sdpa._compat.legacy_vmap import is_legacy_batched
 from sdpa._compat.modes import is_tracing, is_transformed, may_be_transformed, may_have_tangents
 from sdpa._core.broadcasts import snapshot
 from sdpa._core.formula import reference_attention
@@ -109,7 +110,10 @@ def gradients(
     """Those of a problem's differentiable tensors and captures that are `wanted`, or else None."""
     upstream = given.grad_out, given.grad_lse
     has_tangents = may_have_tangents() and (is_transformed(upstream) or has_tangent(upstream))
-    if torch.is_grad_enabled() or has_tangents:
+    is_batched = problem.functions is not None and any(
+        each is not None and is_legacy_batched(each) for each in upstream
+    )
+    if torch.is_grad_enabled() or has_tangents or is_batched:
         if operators.why_only_once is not None:
             raise RuntimeError(operators.why_only_once)
         return _differentiable_grads(problem, wanted, *upstream)

@@ -12,6 +12,7 @@ from sdpa import _C  # noqa: F401  It defines the operator, and its CPU kernel.
 from sdpa._core.function_formula import spread
 from sdpa._core.programs.evaluation import evaluate
 from sdpa._core.programs.reading import read_program
+from sdpa._ops.vmap import map_by_loop
 
 _SCORES_IN_A_STRIP = 1 << 22
 
@@ -70,6 +71,12 @@ def _fake(like: Tensor, words: Any, integers: Any, captures: Any, *numbers: int)
     return _new_states(like, *numbers)
 
 
+def _batched(info: Any, in_dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
+    (states,), _ = map_by_loop(lambda *each: (classify_blocks(*each),), info, in_dims, *arguments)
+    return states, 0
+
+
 _library = torch.library.Library("sdpa", "FRAGMENT")
 _library.impl(classify_blocks, _on_any_device, "CompositeExplicitAutograd")
 torch.library.register_fake(classify_blocks, _fake, lib=_library)
+torch.library.register_vmap(classify_blocks, _batched, lib=_library)

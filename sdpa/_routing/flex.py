@@ -65,20 +65,20 @@ def _stand_in(
 def route(arguments: tuple[Any, ...], kernel_options: Any, return_aux: Any) -> Any:
     inputs = arguments[:3]
     if _is_active() and _are_ours(inputs):
-        needs_us = any(each.requires_grad for each in inputs) or forced_name() is not None
-        if not needs_us and not torch.compiler.is_compiling():
-            with suppress(
-                RuntimeError, ValueError
-            ):  # PyTorch takes more, and words its own errors.
+        if any(each.requires_grad for each in inputs) or forced_name() is not None:
+            return flex_results(arguments, return_aux, _aux_output)
+        if not torch.compiler.is_compiling():
+            with suppress(Exception):  # PyTorch takes more, and words its own errors.
                 return flex_results(arguments, return_aux, _aux_output)
-        elif needs_us or not torch.compiler.is_exporting():  # A program should load without us.
+        # An exported program that does not need us should load without us.
+        elif LIFTING.why_not is None and not torch.compiler.is_exporting():
             return flex_results(arguments, return_aux, _aux_output)
     return _native(*arguments, kernel_options, return_aux=return_aux)
 
 
 def _is_active() -> bool:
     if torch.compiler.is_dynamo_compiling():
-        return routing.is_active and LIFTING.why_not is None
+        return routing.is_active
     return routing.why_not() is not NOT_ACTIVE
 
 

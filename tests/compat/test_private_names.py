@@ -85,3 +85,29 @@ def test_each_name_may_be_missing(features, request):
         assert "attention" not in errors, (path, errors)
         # A feature that does not step aside names what it lacks.
         assert all(path.replace(":", ".") in error for error in errors.values()), (path, errors)
+
+
+HIDING_FROM_FUNCTIONS = """
+import sys
+from tests.support import without_a_name
+
+without_a_name.FEATURES[sys.argv[1]] = "functions", "compiling_functions"
+probed, errors = without_a_name.run_without(sys.argv[1])
+assert sys.argv[1] in probed and not errors, errors
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "path",
+    [
+        "torch._higher_order_ops.wrap:dynamo_bypassing_wrapper",
+        "torch._dynamo.utils:_disable_side_effect_safety_checks_for_current_subtracer",
+        "torch._functorch.autograd_function:autograd_function_apply",
+        "torch:_C._functorch.is_legacy_batchedtensor",
+    ],
+)
+def test_score_functions_train_without(path, request):
+    command = [sys.executable, "-c", HIDING_FROM_FUNCTIONS, path]
+    done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]

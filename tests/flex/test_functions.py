@@ -112,6 +112,8 @@ INEXPRESSIBLE = {
     "what raised": lambda t, s, b, h, i, j: s * torch.as_tensor(j, dtype=F64),
     "complex": lambda t, s, b, h, i, j: (s.to(torch.complex128) * 1j).exp().real,
     "test_functions.relu": lambda t, s, b, h, i, j: relu(s),
+    "isinstance": lambda t, s, b, h, i, j: s * 2 if isinstance(j, torch.Tensor) else s,
+    "traced value": lambda t, s, b, h, i, j: s * 2 if torch.is_tensor(j) else s,
     "mul_ on a view": changed_through_view,
     "operations": lambda t, s, b, h, i, j: sum((s * n).sin() for n in range(600)) / 600,
 }

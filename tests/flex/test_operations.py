@@ -152,7 +152,19 @@ def in_place(change, x, *others):
     return target
 
 
+def exact_fmod(x, y):
+    """torch's slope is from the rounded quotient, which may be one more than its value's."""
+    if not (x.ndim and y.is_floating_point()):
+        return x.fmod(y)
+    left = x.fmod(y.detach())
+    wholes = ((x - left) / y).round().detach()
+    return torch.where(y.isfinite(), left - wholes * (y - y.detach()), left)
+
+
 def spellings(name):
+    if name == "fmod":
+        yield exact_fmod
+        return
     if name == "hardsigmoid":  # torch's own slope is a float32 sixth, even in float64.
         yield lambda x: F.hardsigmoid(x.float())
         return

@@ -113,6 +113,23 @@ def compiling(sdpa, backend="aot_eager"):
     return routed
 
 
+def functions(sdpa, wrap=lambda function: function):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def score_mod(score, batch, head, row, key):
+        return score + bias[row, key]
+
+    bias = torch.randn(20, 20)
+    check(wrap(lambda *x: sdpa.attention(*x, score_mod=score_mod)), lambda *x: exact(*x, mask=bias))
+    with sdpa.activate():
+        check(wrap(lambda *x: flex_attention(*x, score_mod)), lambda *x: exact(*x, mask=bias))
+
+
+def compiling_functions(sdpa):
+    torch.compiler.reset()
+    functions(sdpa, lambda function: torch.compile(function, backend="aot_eager"))
+
+
 def lowering(sdpa):
     class Stock(torch.nn.Module):
         def forward(self, x):
@@ -164,6 +181,8 @@ if __name__ == "__main__":
         routing,
         checkpointing,
         checkpointing_after_the_block,
+        functions,
+        compiling_functions,
         lowering,
         graphs,
     ):

@@ -66,7 +66,8 @@ class Builder:
     ) -> None:
         self.instructions = list(instructions)
         self.operands = operands
-        self.learns = learns  # Whether gradients are being recorded through the function.
+        self.learns = learns  # Whether the captured tensors may get gradients.
+        self.records_grad = learns and torch.is_grad_enabled()
         self._numbers = {each: at for at, each in enumerate(self.instructions)}
 
     def add(self, instruction: Instruction) -> int:

@@ -36,7 +36,7 @@ _RULES: dict[Op, Callable[..., tuple[Any, ...]]] = {
         where(b == 0, 0, g * b * a ** (b - 1)),
         where((a == 0) & (b >= 0), 0, g * y * a.log()),
     ),
-    Op.FMOD: lambda g, y, a, b: (g, -g * (a / b).trunc()),
+    Op.FMOD: lambda g, y, a, b: (g, -g * ((a - y) / b).round()),
     Op.ATAN2: lambda g, y, a, b: _angle_slopes(g, a, b),
     Op.SQRT: lambda g, y, a: (g * 0.5 / y,),
     Op.EXP: lambda g, y, a: (g * y,),

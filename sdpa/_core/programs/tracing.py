@@ -29,7 +29,7 @@ class StandInError(InexpressibleError):
 
 def trace_score(score_mod: Callable[..., Any], dtype: torch.dtype, operands: Operands) -> Words:
     """Empty for a function that changes nothing."""
-    builder = Builder((), operands, torch.is_grad_enabled())
+    builder = Builder((), operands, learns=True)
     score = builder.add(Instruction(Op.SCORE, dtype))
     result = as_value(builder, _run("score_mod", score_mod, builder, score), dtype)
     return () if result.at == score else _words(builder.program(result.at))
@@ -49,7 +49,9 @@ def _run(name: str, function: Callable[..., Any], builder: Builder, *first: int)
         raise RuntimeError(f"{name} must be a function, got {type(function).__name__}")
     inputs = [*first, *[builder.add(Instruction(op, torch.int64)) for op in INDICES]]
     try:
-        result = function(*[Value(builder, at) for at in inputs])
+        # In compiled code, a no_grad block that is left by an error does not restore the mode.
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            result = function(*[Value(builder, at) for at in inputs])
     except (InexpressibleError, BranchError):
         raise
     except Exception as error:

@@ -19,13 +19,13 @@ from sdpa._core.programs.format import (
     arithmetic_dtype,
     constant,
 )
+from sdpa._core.programs.type_tests import check_asker
 
 # By torch's name. The modules that define the operations fill them in.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {}
 ON_ARRAYS: dict[str, Callable[..., Any]] = {}  # They take the builder first.
 
 _LONGEST_ARRAY = 512  # That is unrolled.
-_APPLY_FUNCTION = torch.autograd.Function.apply.__code__
 # Their results may share memory with their inputs.
 _VIEWS = {"detach", "getitem", "unsqueeze", "squeeze", "view", "reshape", "unbind"}
 
@@ -63,9 +63,10 @@ class Traced:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """An `autograd.Function` asks each argument for this, and may do nothing else with it."""
-        if self.builder.learns and _is_asked_by_autograd_function():
-            raise InexpressibleError("an autograd.Function")
+        """`isinstance` asks for this when the true class does not match."""
+        asker = inspect.currentframe().f_back  # type: ignore[union-attr]
+        if asker is not None and asker.f_globals is not globals():
+            check_asker(asker, self.builder.records_grad)
         return type(self)
 
     def __bool__(self) -> bool:
@@ -126,7 +127,7 @@ class Array(Traced):
 def apply(name: str, *args: Any, **kwargs: Any) -> Any:
     """The result of torch's operation of this name."""
     builder = _builder_of([*args, *kwargs.values()])
-    if builder.learns and not torch.is_grad_enabled():  # Its derivative would not be ours.
+    if builder.records_grad and not torch.is_grad_enabled():  # Its derivative would not be ours.
         raise InexpressibleError("a no_grad block")
     if name.startswith("__"):
         name = name.strip("_")
@@ -166,12 +167,6 @@ def _in_place(name: str, target: Any, *args: Any, **kwargs: Any) -> Value:
 def _where_method(input: Any, condition: Any, other: Any) -> Any:
     """The one method whose function takes the tensor second."""
     return apply("where", condition, input, other)
-
-
-def _is_asked_by_autograd_function() -> bool:
-    frame: Any = inspect.currentframe()
-    asker = frame.f_back.f_back
-    return asker is not None and asker.f_code is _APPLY_FUNCTION
 
 
 def _name_of(function: Any) -> str:
