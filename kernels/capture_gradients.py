@@ -24,7 +24,7 @@ class Cells(NamedTuple):
     """Each tuple has a contiguous tensor for each capture that learns."""
 
     sums: tuple[tl.tensor, ...]
-    largest: tuple[tl.tensor, ...] | None  # The bits of float64 magnitudes, which sort alike.
+    largest: tuple[tl.tensor, ...]  # The bits of float64 magnitudes, which sort alike.
     units: float  # What an element's largest term counts for.
     action: tl.constexpr
 
@@ -42,7 +42,8 @@ class CaptureGradients:
             )
             for each in self._learned.values()
         )
-        self._largest = tuple(map(torch.zeros_like, self._sums)) if is_repeatable else ()
+        # Floats need none, but Triton 3.6 cannot compare a tuple that holds None.
+        self._largest = tuple(map(torch.zeros_like, self._sums)) if is_repeatable else self._sums
         instructions = () if gradient is None else gradient.instructions
         per_score = sum(each.op == Op.ACCUMULATE for each in instructions)
         most_terms = per_score * math.prod(problem.query.shape[:3]) * problem.key.shape[2]
@@ -53,7 +54,7 @@ class CaptureGradients:
         if not self._learned:
             return [None]
         actions = (_FIND_LARGEST, _ADD_INTEGERS) if self._is_repeatable else (_ADD_FLOATS,)
-        return [Cells(self._sums, self._largest or None, self._units, each) for each in actions]
+        return [Cells(self._sums, self._largest, self._units, each) for each in actions]
 
     def totals(self) -> Iterator[Tensor]:
         """One for each capture. It is empty if the capture does not learn."""

@@ -218,7 +218,7 @@ def test_rows_and_keys_with_no_block_get_zeros(backend):
 
 @pytest.mark.parametrize(("rows", "keys"), [(0, 5), (5, 0)])
 def test_nothing_to_attend(backend, rows, keys):
-    arguments = learned(2) | {"mask_mod": None, "wrt": (*QKV, "table")}
+    arguments = learned(2) | {"states": torch.full((1, 1, 1, 1), PARTIAL), "wrt": (*QKV, "table")}
     assert not check_functions(backend, *backend.qkv(rows, keys), **arguments).grad_table.any()
 
 
@@ -261,6 +261,26 @@ def test_gradients_of_captures_in_other_dtypes(backend, stored, either_order):
 
 def test_a_capture_learns_when_nothing_else_does(backend):
     check_functions(backend, *backend.qkv(3, 50), **learned(2), wrt=("table",))
+
+
+@pytest.mark.gpu
+def test_a_captured_graph_follows_the_blocks_the_mask_and_the_captures(backend):
+    inputs = list(map(backend.place, backend.qkv(1, 1024, 64)))
+    table, mask = backend.place(randn(1024)), backend.place(torch.arange(1024) < 600)
+    states = backend.place(torch.full((1, 1, 1, 8), PARTIAL))
+    blocks = block_mask(states, lambda b, h, i, j: j % 3 > 0, (128, 128), (1, 1024))
+
+    def step():
+        return sdpa.attention(
+            *inputs, mask=mask, block_mask=blocks, score_mod=lambda s, b, h, i, j: s + table[j]
+        )
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = step()
+    table.neg_(), mask.logical_not_(), blocks.kv_num_blocks.sub_(1)
+    graph.replay()
+    assert_close(captured, step())
 
 
 def hiding_the_future(backend, how, rows, keys):

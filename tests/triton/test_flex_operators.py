@@ -1,18 +1,26 @@
 """Direct calls of the operators that take programs, and how those are translated."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.jit import JITFunction
 
 import sdpa
 from sdpa._backends.triton import TRITON
 from sdpa._core.functions import Functions
+from sdpa._core.problem import Problem
 from sdpa._core.programs.builder import Operands
+from sdpa._core.programs.derivative import gradient_program
 from sdpa._core.programs.format import Op
 from sdpa._core.programs.tracing import trace_mask, trace_score
-from tests.support.compare import F32, assert_close, leaf, randn
+from sdpa._kernels import launch
+from sdpa._ops.checks import check_functions
+from tests.support.compare import F16, F32, assert_close, leaf, randn
+from tests.support.imagined_gpu import A100, H100, imagined_gpu
 from tests.support.inputs import qkv
 from tests.support.operators import SCALE
 from tests.support.sequence_oracle import int32
@@ -100,6 +108,32 @@ def test_a_load_stays_inside_its_tensor_when_the_program_has_no_fault(launches):
     version, result, _, *instructions = arguments["score_program"]
     out, _, _ = FORWARD(**arguments | {"score_program": [version, result, -1, *instructions]})
     assert out.isfinite().all()
+
+
+def test_the_host_reads_no_tensor(monkeypatch):
+    """That would wait for the GPU, and break a graph's capture. Meta tensors refuse to be read."""
+    launched = []
+    monkeypatch.setattr(
+        JITFunction, "run", lambda kernel, *_, **__: launched.append(kernel.__name__)
+    )
+    given = tree_map_only(torch.Tensor, lambda each: each.to("meta"), valid_arguments(randn(7)))
+    functions = Functions(*[given.pop(name) for name in Functions._fields])
+    mask = torch.empty(1, 1, 5, 7, device="meta")
+    problem = Problem(**given, mask=mask, deterministic=True, functions=functions)
+    programs = check_functions(problem)
+    programs = programs._replace(gradient=gradient_program(programs.score, frozenset([0])))
+
+    saved = launch.forward(problem, programs, A100)
+    launch.backward(saved[0], None, saved, True, problem, programs, A100)
+    assert launched[2::3] == ["decode", "query_gradients", "query_gradients", "key_gradients"]
+
+
+def test_a_call_with_functions_is_not_left_to_cudnn():
+    inputs = qkv(64, 64, 64, F16)
+    with imagined_gpu(TRITON, H100, cudnn=True):
+        plain = Problem(*inputs, SCALE)
+        assert "cuDNN" in TRITON.why_not(plain)
+        assert TRITON.why_not(replace(plain, score_mod=lambda s, b, h, i, j: s * 2)) is None
 
 
 def test_symbolic_integers_are_read_from_the_call(launches):
