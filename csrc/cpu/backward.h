@@ -47,7 +47,7 @@ class BackwardWorker {
         weights_(score_buffer(smaller(kKeyTile, params.max_keys))),
         grad_scores_(score_buffer(smaller(kKeyTile, params.max_keys))),
         cap_slopes_(params.softcap != 0 ? kKeyTile : 0, kPanelRows<Real>),
-        old_scores_(keeps_old_scores(params) ? kKeyTile : 0, kPanelRows<Real>),
+        memo_(keeps_memo(params) ? kKeyTile : 0, kPanelRows<Real>),
         out_(params.value_dim),
         tiles_(several<Tile>(plan.block_tiles, params)) {}
 
@@ -116,7 +116,7 @@ class BackwardWorker {
   void absorb_panel(Tile& query_tile, const Patch& patch, Matrix<Real> weights,
                     Matrix<Real> grads) {
     const PatchScores<Real> scores{weights, patch,      sequence_,
-                                   map_,    functions_, {cap_slopes_, old_scores_}};
+                                   map_,    functions_, {cap_slopes_, memo_}};
     if (params_.grad_mask)
       products_.prefetcher.request(mask_rows(params_.grad_mask, sequence_, patch));
     scores.request_mask(params_.mask, products_.prefetcher);
@@ -126,7 +126,7 @@ class BackwardWorker {
     products_.dot(grads, key_tile_.values, query_tile.grad_out, patch, value_stretch());
     differentiate_softmax(query_tile, patch, weights, grads);
     if (params_.grad_mask) add_to_mask_gradient<Real>(params_.grad_mask, grads, sequence_, patch);
-    if (params_.functions) functions_.differentiate(scores.grid(), old_scores_, grads);
+    if (params_.functions) functions_.differentiate(scores.grid(), grads, memo_);
     if (params_.softcap != 0) differentiate_softcap(patch, grads);
     products_.sum_over_keys(query_tile.grad_query, key_tile_.keys, grads, patch);
   }
@@ -285,7 +285,7 @@ class BackwardWorker {
   FunctionRunner functions_;
   KeyTile<Operand> key_tile_;
   KeySums<Real> key_sums_;
-  Buffer<Real> weights_, grad_scores_, cap_slopes_, old_scores_;  // keys x rows
+  Buffer<Real> weights_, grad_scores_, cap_slopes_, memo_;  // keys x rows
   Panels<Real> out_;  // value_dim x rows, on their way into delta
   std::vector<Tile> tiles_;
   Sequence sequence_;

@@ -28,7 +28,7 @@ class DecodeBackwardWorker {
         weights_(score_buffer()),
         grad_scores_(score_buffer()),
         cap_slopes_(params.softcap != 0 ? score_buffer() : Buffer<Real>()),
-        old_scores_(keeps_old_scores(params) ? score_buffer() : Buffer<Real>()),
+        memo_(keeps_memo(params) ? score_buffer() : Buffer<Real>()),
         key_gradients_(group_.most_keys(), larger(params.key_dim, params.value_dim)),
         terms_(group_.capacity()),
         ones_(group_.capacity(), 1) {}
@@ -88,11 +88,11 @@ class DecodeBackwardWorker {
   void absorb(const Keys& keys, const Keys& values, Range range) {
     const int64_t rows = group_.rows;
     dot<Real>(weights_, queries_, rows, keys);
-    group_.adjust(weights_, range, {cap_slopes_, old_scores_});
+    group_.adjust(weights_, range, {cap_slopes_, memo_});
     dot<Real>(grad_scores_, grad_out_, rows, values);
     differentiate_softmax(range.size());
     if (params_.grad_mask) add_to_mask_gradient(range);
-    if (params_.functions) group_.differentiate_function(old_scores_, grad_scores_, range);
+    if (params_.functions) group_.differentiate_function(grad_scores_, memo_, range);
     if (params_.softcap != 0) differentiate_softcap(range.size());
 
     sum_over_keys<Real>(grad_query_, grad_scores_, ones_.data(), rows, keys);
@@ -189,8 +189,8 @@ class DecodeBackwardWorker {
   const SharedSums<Real>& shared_;
   RowGroup<Real> group_;
   Buffer<Real> queries_, grad_out_, grad_query_;  // folded rows x dim; the queries are scaled
-  Buffer<Real> weights_, grad_scores_, cap_slopes_, old_scores_;  // folded rows x keys
-  Buffer<Real> key_gradients_;  // A step's dK or dV, on its way out.
+  Buffer<Real> weights_, grad_scores_, cap_slopes_, memo_;  // folded rows x keys
+  Buffer<Real> key_gradients_;                              // A step's dK or dV, on its way out.
   std::vector<RowTerms> terms_;
   std::vector<Real> ones_;
 };

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
-#include <stdexcept>
 
 namespace sdpa::cpu {
 namespace {
@@ -39,14 +37,16 @@ Functions::Functions(const FunctionArguments& given, const ForwardParams& params
     : learned_(given.operands.captures.size()) {
   const Operands& operands = given.operands;
   const Extents extents{params.sequences, params.heads, params.rows, params.keys};
-  if (!given.score_program.empty()) {
+  if (!given.gradient_program.empty()) {
+    const Program score = read_program(given.score_program, Role::kScore, operands);
+    const Program gradient = read_program(given.gradient_program, Role::kGradient, operands);
+    BackwardRoutines both = lower_backward(score, gradient, operands, extents);
+    score_ = std::move(both.scores);
+    if (!both.gradient.is_idle()) gradient_ = std::move(both.gradient);
+    plan_gradients(gradient, operands);
+  } else if (!given.score_program.empty()) {
     const Program score = read_program(given.score_program, Role::kScore, operands);
     score_ = lower(score, Purpose::kScores, operands, extents);
-  }
-  if (!given.gradient_program.empty()) {
-    const Program gradient = read_program(given.gradient_program, Role::kGradient, operands);
-    gradient_ = lower(gradient, Purpose::kGradient, operands, extents);
-    plan_gradients(gradient, operands);
   }
   if (!given.mask_program.empty()) {
     const Program mask = read_program(given.mask_program, Role::kMask, operands);
@@ -78,7 +78,7 @@ void FunctionRunner::prepare() {
   const Functions& functions = *functions_;
   if (functions.score_) score_ = make_interpreter(*functions.score_);
   if (functions.blocks_) hiding_ = make_interpreter(functions.blocks_->hiding());
-  if (!functions.gradient_ || functions.gradient_->is_idle()) return;
+  if (!functions.gradient_) return;
   gradient_ = make_interpreter(*functions.gradient_);
   for (const auto& learned : functions.learned_) {
     const bool is_copied = learned && learned->is_copied;
@@ -87,16 +87,6 @@ void FunctionRunner::prepare() {
                                   ? GradientSums{learned->sums, learned->is_double}
                                   : GradientSums{copies_.back().data(), true});
   }
-}
-
-void FunctionRunner::change(const Grid& grid, Surface scores, Surface old_scores) {
-  const int64_t bytes = scores.is_double ? 8 : 4;
-  for (int64_t line = 0; old_scores.data && line < grid.lines().size(); ++line) {
-    std::memcpy(static_cast<char*>(old_scores.data) + line * old_scores.stride * bytes,
-                static_cast<char*>(scores.data) + line * scores.stride * bytes,
-                grid.lanes().size() * bytes);
-  }
-  score_->run(grid, scores);
 }
 
 void FunctionRunner::hide(const Grid& grid, Surface scores) {
@@ -122,10 +112,6 @@ void FunctionRunner::look_for_faults(const Grid& grid, Surface scores) {
                                                                                 : nullptr;
   if (prone && prone->shows_fault(grid, scores))
     functions.faulted_.store(true, std::memory_order_relaxed);
-}
-
-void FunctionRunner::differentiate(const Grid& grid, Surface old_scores, Surface grads) {
-  if (gradient_) gradient_->run(grid, old_scores, grads);
 }
 
 void FunctionRunner::hand_in_sums() const {

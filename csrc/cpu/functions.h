@@ -32,9 +32,7 @@ class Functions {
   void set_gradient(int64_t capture, void* sums) { learned_[capture]->sums = sums; }
 
   bool changes_scores() const { return score_.has_value(); }
-  bool needs_old_scores() const {
-    return gradient_ && gradient_->reads_score && !gradient_->is_idle();
-  }
+  bool keeps_memo() const { return gradient_ && gradient_->reads_score; }
   const BlockMap* blocks() const { return blocks_ ? &*blocks_ : nullptr; }
 
   // Each worker sums a small gradient in a copy of its own. The result then depends on which worker
@@ -72,13 +70,14 @@ class FunctionRunner {
     if (functions) prepare();
   }
 
-  // If `old_scores` is given, it gets a copy of them first.
-  void change(const Grid& grid, Surface scores, Surface old_scores);
+  void change(const Grid& grid, Surface scores, Surface memo) { score_->run(grid, scores, memo); }
   void hide(const Grid& grid, Surface scores);
   void look_for_faults(const Grid& grid, Surface scores);
 
   // From the new scores' gradients to the old ones', in place. It adds to the captures' gradients.
-  void differentiate(const Grid& grid, Surface old_scores, Surface grads);
+  void differentiate(const Grid& grid, Surface grads, Surface memo) {
+    if (gradient_) gradient_->run(grid, grads, memo);
+  }
 
   // Adds this worker's copies to the gradients.
   void hand_in_sums() const;

@@ -92,9 +92,9 @@ class RowGroup {
     if (has_steps_ || !shows_every_lane) adjust_heads(scores, keys, kept);
   }
 
-  void differentiate_function(Matrix<Real> old_scores, Matrix<Real> grads, Range keys) {
-    for_each_head_of(grads, keys, {{}, old_scores}, [&](const RowScores<Real>& head) {
-      functions.differentiate(head.grid(), head.kept.old_scores, head.scores);
+  void differentiate_function(Matrix<Real> grads, Matrix<Real> memo, Range keys) {
+    for_each_head_of(grads, keys, {{}, memo}, [&](const RowScores<Real>& head) {
+      functions.differentiate(head.grid(), head.scores, head.kept.memo);
     });
   }
 

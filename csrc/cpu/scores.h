@@ -18,16 +18,17 @@ namespace sdpa::cpu::SDPA_ISA {
 // What backward keeps of the steps, laid out like the scores.
 template <class Real>
 struct Kept {
-  Matrix<Real> cap_slopes, old_scores;
+  Matrix<Real> cap_slopes;
+  Matrix<Real> memo;  // Of the score function: see BackwardRoutines.
 
   Kept from(int64_t line) const {
     const auto rest = [=](Matrix<Real> all) { return all.data ? all.from(line) : all; };
-    return {rest(cap_slopes), rest(old_scores)};
+    return {rest(cap_slopes), rest(memo)};
   }
 };
 
-inline bool keeps_old_scores(const ForwardParams& params) {
-  return params.functions && params.functions->needs_old_scores();
+inline bool keeps_memo(const ForwardParams& params) {
+  return params.functions && params.functions->keeps_memo();
 }
 
 template <class Real>
@@ -62,7 +63,7 @@ struct Alibi {
 struct ScoreFunction {
   template <class Scores>
   static SDPA_INLINE void apply(const ForwardParams&, const Scores& scores) {
-    scores.functions.change(scores.grid(), scores.scores, scores.kept.old_scores);
+    scores.functions.change(scores.grid(), scores.scores, scores.kept.memo);
   }
 };
 

@@ -9,7 +9,7 @@ import torch
 import sdpa
 from sdpa.flex_attention import create_block_mask
 from tests.support import oracle, random_functions
-from tests.support.compare import DTYPES, F64, accumulation_dtype, assert_close, leaf, randn
+from tests.support.compare import DTYPES, F32, F64, accumulation_dtype, assert_close, leaf, randn
 from tests.support.random_functions import LEARNED, captures, sources
 
 pytestmark = pytest.mark.usefixtures("isa", "on_cpu")
@@ -57,7 +57,7 @@ def results(attend, leaves, grad_out, grad_lse):
     return out, lse, *torch.autograd.grad((out, lse), leaves, upstream, materialize_grads=True)
 
 
-@pytest.mark.parametrize("seed", seeds(48, 1000))
+@pytest.mark.parametrize("seed", seeds(32, 600))
 def test_results_and_gradients(seed):
     rng, dtype = random.Random(-seed), DTYPES[seed % 4]
     rows, keys = rng.choice([1, 3, 15, 33, 70, 150]), rng.choice([2, 17, 100, 290])
@@ -69,6 +69,18 @@ def test_results_and_gradients(seed):
         ("out", "lse", "query", "key", "value", *LEARNED), got, want, strict=True
     ):
         assert_close(*pair, dtype, f"{name} of {sources(seed)}")
+
+
+@pytest.mark.parametrize("seed", seeds(12, 200))
+def test_when_no_captured_tensor_learns(seed):
+    """Backward then keeps each score's slope, and does not run the function a second time."""
+    leaves, in_kernels, formula = problem(seed, F32, [4, 40][seed % 2], 150)
+    inputs, fixed = leaves[:3], leaves[3:]
+    upstream = randn(*inputs[0].shape), randn(*inputs[0].shape[:3])
+    got = results(lambda *qkv: in_kernels(*qkv, *fixed), [*map(leaf, inputs)], *upstream)
+    exact = [leaf(each, F64) for each in leaves]
+    for pair in zip(got, results(formula, exact, *upstream), strict=False):
+        assert_close(*pair, F32, sources(seed)[0])
 
 
 @pytest.mark.parametrize("seed", seeds(6, 100))

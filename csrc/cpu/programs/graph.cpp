@@ -13,7 +13,7 @@ Node Graph::add(Step step, bool gives_real, Bounds bounds, Stage stage) {
   const bool is_known = !gives_real && bounds.least == bounds.most;
   if (is_known && step.op != Op::kConstant) return integer(int64_t(bounds.least));
   step.to = steps_.size();
-  if (step.op != Op::kAccumulate) {
+  if (!only_writes(step.op)) {
     const auto [found, is_new] =
         known_.try_emplace({step.op, step.type, step.a, step.b, step.c, step.immediate}, step.to);
     if (!is_new) return found->second;
@@ -65,6 +65,10 @@ Node Graph::load(int64_t capture, Type type, Node offset, Bounds bounds) {
 
 void Graph::accumulate(int64_t capture, Node offset, Node term) {
   add({Op::kAccumulate, Type::kFloat32, 0, offset, term, kNone, capture}, true, {}, kPerScore);
+}
+
+void Graph::write_memo(Node value) {
+  add({Op::kDetach, Type::kFloat32, 0, value, kNone, kNone, 0}, true, {}, kPerScore);
 }
 
 Node Graph::where(Node condition, Node if_true, Node if_false) {
@@ -135,6 +139,10 @@ Node Graph::follow_slopes(Node result, Op op, Node a, Node b) {
 
 Node Graph::on_reals(Op op, Type type, Node a, Node b) {
   const Bounds bounds = real_bounds(op, values_[a].bounds, values_[b == kNone ? a : b].bounds);
+  const auto is_one = [&](Node node) {
+    return steps_[node].op == Op::kConstant && values_[node].bounds.is(1);
+  };
+  if (op == Op::kMul && (is_one(a) || is_one(b))) return is_one(a) ? b : a;
   // A dot product's last bit means nothing, so what depends on one may be scaled instead.
   if (op == Op::kDiv && steps_[b].op == Op::kConstant && values_[a].follows_score) {
     const double inverse = 1 / bit_cast<double>(steps_[b].immediate);
@@ -187,7 +195,7 @@ bool Graph::schedule(Node result, Routine& routine) {
   last_use[result] = kForGood;
   for (Node node = count - 1; node >= 0; --node) {
     const Step& step = steps_[node];
-    if (step.op == Op::kAccumulate) last_use[node] = node;
+    if (only_writes(step.op)) last_use[node] = node;
     if (last_use[node] == kNone) continue;
     if (!is_wide_ && !values_[node].is_real && !values_[node].bounds.lies_in(INT32_MIN, INT32_MAX))
       return false;
@@ -227,7 +235,7 @@ bool Graph::schedule(Node result, Routine& routine) {
       step.to = routine.registers++;
     } else {
       step.to = free.back();
-      if (step.op != Op::kAccumulate) free.pop_back();
+      if (!only_writes(step.op)) free.pop_back();
     }
     registers[node] = step.to;
     routine.steps[values_[node].stage].push_back(step);

@@ -22,6 +22,7 @@ class Graph {
   Node real(double number);
   Node load(int64_t capture, Type type, Node offset, Bounds bounds);
   void accumulate(int64_t capture, Node offset, Node term);
+  void write_memo(Node value);
   Node where(Node condition, Node if_true, Node if_false);
   Node on_integers(Op op, Node a, Node b = kNone);
   Node on_reals(Op op, Type type, Node a, Node b = kNone);

@@ -44,8 +44,8 @@ class Interpreter {
  public:
   virtual ~Interpreter() = default;
 
-  // The result replaces `grads` if those are given, and otherwise `scores`.
-  virtual void run(const Grid& grid, Surface scores, Surface grads = {}) = 0;
+  // The result replaces `target`: the scores, or for a gradient routine their gradients.
+  virtual void run(const Grid& grid, Surface target, Surface memo = {}) = 0;
 
   // Adds the Finding of each key, over all rows, to findings[key / group - first key / group].
   virtual void survey(const Grid& grid, int64_t group, uint8_t* findings) = 0;

@@ -24,12 +24,11 @@ class Lowering {
     routine_.captures = operands.captures;
   }
 
-  std::optional<Routine> run(const Program& program, Purpose purpose, const BlockTable* table) {
-    for (const Instruction& instruction : program.instructions) {
-      places_.push_back(place_of(instruction));
-      nodes_.push_back(value_of(instruction, program));
-    }
-    Node result = nodes_[program.result];
+  // `memo` is what the routine also keeps: the result of that program for a gradient of one.
+  std::optional<Routine> run(const Program& program, Purpose purpose, const BlockTable* table,
+                             const Program* memo) {
+    if (memo) graph_.write_memo(translate(*memo, graph_.real(1)));
+    Node result = translate(program, graph_.per_score(Op::kGrad));
     Node fault = program.fault == kNone ? graph_.integer(0) : nodes_[program.fault];
     if (table) {
       const Node state = block_state(*table);
@@ -38,12 +37,22 @@ class Lowering {
       result = graph_.where(is_partial, result, is_full);
       fault = graph_.on_integers(Op::kAnd, is_partial, fault);
     }
+    routine_.purpose = purpose;
     routine_.may_fault = !graph_.is(fault, 0);
     if (!graph_.schedule(finish(purpose, result, fault), routine_)) return std::nullopt;
     return std::move(routine_);
   }
 
  private:
+  Node translate(const Program& program, Node grad) {
+    places_.clear(), nodes_.clear();
+    for (const Instruction& instruction : program.instructions) {
+      places_.push_back(place_of(instruction));
+      nodes_.push_back(instruction.op == Op::kGrad ? grad : value_of(instruction, program));
+    }
+    return nodes_[program.result];
+  }
+
   Node finish(Purpose purpose, Node result, Node fault) {
     const Node marker = graph_.real(bit_cast<double>(kFaultBits)), hidden = graph_.real(-INFINITY);
     switch (purpose) {
@@ -121,7 +130,6 @@ class Lowering {
     const auto [op, type, a, b, c] = instruction;
     switch (op) {
       case Op::kScore:
-      case Op::kGrad:
         return graph_.per_score(op);
       case Op::kBatch:
       case Op::kHead:
@@ -171,19 +179,45 @@ class Lowering {
   std::map<int64_t, Bounds> capture_bounds_;
 };
 
+template <class Test>
+bool has_any(const Program& program, Test test) {
+  return std::any_of(program.instructions.begin(), program.instructions.end(), test);
+}
+
+Routine in_narrowest_lanes(const Program& program, Purpose purpose, const Operands& operands,
+                           Extents extents, const BlockTable* table, const Program* memo) {
+  const auto is_double = [](const Instruction& each) { return each.type == Type::kFloat64; };
+  if (operands.score_type != Type::kFloat64 && !has_any(program, is_double) &&
+      !(memo && has_any(*memo, is_double))) {
+    if (auto narrow = Lowering(operands, extents, false).run(program, purpose, table, memo))
+      return std::move(*narrow);
+  }
+  return *Lowering(operands, extents, true).run(program, purpose, table, memo);
+}
+
 }  // namespace
 
 Routine lower(const Program& program, Purpose purpose, const Operands& operands, Extents extents,
               const BlockTable* table) {
-  const bool has_doubles =
-      operands.score_type == Type::kFloat64 ||
-      std::any_of(program.instructions.begin(), program.instructions.end(),
-                  [](const Instruction& each) { return each.type == Type::kFloat64; });
-  if (!has_doubles) {
-    if (auto narrow = Lowering(operands, extents, false).run(program, purpose, table))
-      return std::move(*narrow);
+  return in_narrowest_lanes(program, purpose, operands, extents, table, nullptr);
+}
+
+BackwardRoutines lower_backward(const Program& score, const Program& gradient,
+                                const Operands& operands, Extents extents) {
+  const auto keeping = [&](const Program* memo) {
+    return in_narrowest_lanes(score, Purpose::kScores, operands, extents, nullptr, memo);
+  };
+  Routine whole = lower(gradient, Purpose::kGradient, operands, extents);
+  if (!whole.reads_score) return {keeping(nullptr), std::move(whole)};
+
+  const Type type = operands.score_type;
+  const Instruction memo{Op::kScore, type, 0, 0, 0}, grad{Op::kGrad, type, 0, 0, 0};
+  if (has_any(gradient, [](const Instruction& each) { return each.op == Op::kAccumulate; })) {
+    const Program old_score{{memo}, 0};
+    return {keeping(&old_score), std::move(whole)};
   }
-  return *Lowering(operands, extents, true).run(program, purpose, table);
+  const Program chain_rule{{memo, grad, {Op::kMul, type, 0, 1, 0}}, 2};
+  return {keeping(&gradient), lower(chain_rule, Purpose::kGradient, operands, extents)};
 }
 
 }  // namespace sdpa::cpu

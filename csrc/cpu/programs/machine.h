@@ -40,12 +40,11 @@ class Machine final : public Interpreter {
     }
     const std::vector<Step>& last = routine.steps[kPerScore];
     ends_in_result_ = !last.empty() && last.back().to == routine.result &&
-                      last.back().op >= Op::kLoad && last.back().op != Op::kAccumulate;
+                      last.back().op >= Op::kLoad && !only_writes(last.back().op);
   }
 
-  void run(const Grid& grid, Surface scores, Surface grads) override {
-    scores_ = scores, grads_ = grads;
-    const Surface target = grads.data ? grads : scores;
+  void run(const Grid& grid, Surface target, Surface memo) override {
+    target_ = target, memo_ = memo;
     const bool writes_in_place = ends_in_result_ && is_like_a_register(target);
     sweep(grid, [&] {
       if (writes_in_place) cursors_[routine_.result] = cursor_in(target);
@@ -153,7 +152,7 @@ class Machine final : public Interpreter {
                               vectors};
       if (step.op == Op::kWhere) {
         select_lanes(lanes);
-      } else if (step.op < Op::kCast) {
+      } else if (step.op < Op::kWhere && step.op != Op::kCast) {
         move(step, lanes);
       } else if (is_real(step.type)) {
         compute_on_reals(step, lanes);
@@ -169,9 +168,11 @@ class Machine final : public Interpreter {
     const int64_t number = step.immediate;
     switch (step.op) {
       case Op::kScore:
-        return read(scores_, step.to);
+        return read(routine_.purpose == Purpose::kGradient ? memo_ : target_, step.to);
+      case Op::kDetach:
+        return write(memo_, lanes.a);
       case Op::kGrad:
-        read(grads_, step.to);
+        read(target_, step.to);
         return clear_padding(cursors_[step.to]);
       case Op::kBatch:
         return fill(grid_.batch);
@@ -245,7 +246,7 @@ class Machine final : public Interpreter {
   std::vector<uint64_t> spans_, sizes_;  // Of each capture, and of its gradient.
   bool ends_in_result_;                  // Then no step reads the scores after it is written.
   Grid grid_{};
-  Surface scores_, grads_;
+  Surface target_, memo_;
   Strip strip_{};
   struct {
     int64_t first, sign, used;

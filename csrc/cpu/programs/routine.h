@@ -18,7 +18,7 @@ constexpr Stage joined(Stage a, Stage b) {
 
 // An instruction on registers, each of which holds many lanes. Places have become offsets, so kLoad
 // and kAccumulate take one in `a`. kCast goes from `type` to the Type in `immediate`. kRow and kKey
-// count through whatever their stage is for.
+// count through whatever their stage is for. kDetach writes the memo: see BackwardRoutines.
 struct Step {
   Op op;
   Type type;  // Of the operands.
@@ -26,12 +26,23 @@ struct Step {
   int64_t immediate;  // A constant's bits, a capture's number, or whether a quotient is small.
 };
 
+constexpr bool only_writes(Op op) { return op == Op::kAccumulate || op == Op::kDetach; }
+
 // The last stage reads register `from` of an earlier one as register `to`.
 struct Import {
   int32_t to, from;
 };
 
+// What a routine's result is.
+enum class Purpose {
+  kScores,    // The new scores.
+  kHiding,    // The scores, with -inf for those that the mask hides.
+  kSurvey,    // Each score's Finding. A fault counts as both.
+  kGradient,  // The old scores' gradients.
+};
+
 struct Routine {
+  Purpose purpose = Purpose::kScores;
   // Lanes hold float and int32 where that loses nothing, and otherwise double and int64.
   bool is_wide = false;
   bool may_fault = false, reads_score = false, reads_batch = false, reads_head = false;
@@ -40,10 +51,10 @@ struct Routine {
   std::array<std::vector<Import>, kStages> imports;  // All stages read kPerHead's as they are.
   std::vector<Capture> captures;
 
-  // Whether it only hands on its input.
+  // Whether it only hands on the gradient.
   bool is_idle() const {
-    const std::vector<Step>& last = steps[kPerScore];
-    return last.size() == 1 && (last[0].op == Op::kScore || last[0].op == Op::kGrad);
+    return steps[kPerScore].size() == 1 && steps[kPerScore][0].op == Op::kGrad &&
+           steps[kPerScore][0].to == result;
   }
 };
 
@@ -65,16 +76,18 @@ struct Extents {
   int64_t batch, heads, rows, keys;
 };
 
-// What a routine's result is.
-enum class Purpose {
-  kScores,    // The new scores.
-  kHiding,    // The scores, with -inf for those that the mask hides.
-  kSurvey,    // Each score's Finding. A fault counts as both.
-  kGradient,  // The old scores' gradients.
-};
-
 // With a table, a mask holds only in its partial blocks.
 Routine lower(const Program& program, Purpose purpose, const Operands& operands, Extents extents,
               const BlockTable* table = nullptr);
+
+// Backward computes the scores again. If the gradient depends on them, that routine also leaves a
+// *memo* for each score, which the second reads as its kScore. The memo is the function's slope if
+// that is all that is wanted, and otherwise the old score.
+struct BackwardRoutines {
+  Routine scores, gradient;
+};
+
+BackwardRoutines lower_backward(const Program& score, const Program& gradient,
+                                const Operands& operands, Extents extents);
 
 }  // namespace sdpa::cpu

@@ -52,6 +52,12 @@ class Trial {
   Outcome run() {
     const ThreadPool pool{1 + below(4), run_on_new_threads};
     try {
+      FunctionArguments for_forward = given_;
+      for_forward.gradient_program.clear();
+      const Functions forward(for_forward, params_, pool);
+      params_.functions = &forward;
+      run_forward(params_, pool);
+
       Functions functions(given_, params_, pool);
       for (size_t at = 0; at < given_.operands.captures.size(); ++at) {
         const Capture& capture = given_.operands.captures[at];
@@ -59,7 +65,6 @@ class Trial {
         if (functions.learns(at)) functions.set_gradient(at, zeros(capture.elements() * bytes));
       }
       params_.functions = &functions;
-      run_forward(params_, pool);
       run_backward(params_, pool);
       if (!given_.mask_program.empty()) classify(pool);
       return functions.faulted() ? kFaulted : kRan;
