@@ -175,15 +175,18 @@ SDPA_INLINE Reals log1p(Reals x) {
 
 template <class Reals>
 SDPA_INLINE Reals pow(Reals base, Reals exponent) {
-  const Reals infinity = all_lanes<Reals>(INFINITY);
-  const auto is_usual =
-      ((IntegersOf<Reals>)base >= 0) & (base < infinity) & (abs(exponent) < infinity);
-  if (kIsSingle<Reals> && is_zero(~is_usual))
-    return exponent == 0 ? all_lanes<Reals>(1) : exp2(exponent * log2(base));
-  // A lane's result must not depend on its neighbours, which differ between the passes.
-  const Reals exact = lane_by_lane(base, exponent, [](auto a, auto b) { return std::pow(a, b); });
-  if constexpr (!kIsSingle<Reals>) return exact;
-  return is_usual & (exponent != 0) ? exp2(exponent * log2(base)) : exact;
+  const auto exactly = [&] {
+    return lane_by_lane(base, exponent, [](auto a, auto b) { return std::pow(a, b); });
+  };
+  if constexpr (kIsSingle<Reals>) {
+    const Reals infinity = all_lanes<Reals>(INFINITY);
+    const auto is_usual =
+        ((IntegersOf<Reals>)base >= 0) & (base < infinity) & (abs(exponent) < infinity);
+    const Reals usual = exponent == 0 ? all_lanes<Reals>(1) : exp2(exponent * log2(base));
+    // A lane's result must not depend on its neighbours, which differ between the passes.
+    return is_zero(~is_usual) ? usual : is_usual ? usual : exactly();
+  }
+  return exactly();
 }
 
 // sin(x + quarters * pi / 2)
