@@ -65,11 +65,12 @@ class ForwardWorker {
   }
 
   // A sink's gradient sums the output over all rows, and that of a bias shared by all keys sums dS
-  // over a row. Either may cancel to less than any rounding.
+  // over a row. Either may cancel to less than any rounding. A captured tensor may be such a bias.
   bool adds_remainders() const {
     const TensorView& mask = params_.mask;
     const bool keys_share_bias = mask && mask.dtype != Dtype::kBool && mask.column_stride == 0;
-    return params_.for_backward && (params_.sinks || keys_share_bias);
+    const bool may_learn = params_.functions && params_.functions->may_learn();
+    return params_.for_backward && (params_.sinks || keys_share_bias || may_learn);
   }
 
   void sweep(TileSpan<Tile> tiles, Cell least_cell) {

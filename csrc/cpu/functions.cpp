@@ -47,6 +47,8 @@ Functions::Functions(const FunctionArguments& given, const ForwardParams& params
   } else if (!given.score_program.empty()) {
     const Program score = read_program(given.score_program, Role::kScore, operands);
     score_ = lower(score, Purpose::kScores, operands, extents);
+    for (const Instruction& each : score.instructions)
+      may_learn_ |= each.op == Op::kLoad && is_real(each.type);
   }
   if (!given.mask_program.empty()) {
     const Program mask = read_program(given.mask_program, Role::kMask, operands);

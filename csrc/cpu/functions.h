@@ -31,6 +31,9 @@ class Functions {
   bool learns(int64_t capture) const { return learned_[capture].has_value(); }
   void set_gradient(int64_t capture, void* sums) { learned_[capture]->sums = sums; }
 
+  // Forward is not told which captures will get gradients.
+  bool may_learn() const { return may_learn_; }
+
   bool changes_scores() const { return score_.has_value(); }
   bool keeps_memo() const { return gradient_ && gradient_->reads_score; }
   const BlockMap* blocks() const { return blocks_ ? &*blocks_ : nullptr; }
@@ -59,7 +62,7 @@ class Functions {
   std::optional<BlockMap> blocks_;
   std::vector<std::optional<Learned>> learned_;
   Sharing sharing_;
-  bool has_copied_sums_ = false;
+  bool may_learn_ = false, has_copied_sums_ = false;
   mutable std::atomic<bool> faulted_{false};
 };
 
