@@ -90,8 +90,8 @@ class Call(NamedTuple):
     # translation.py writes these three functions, and they alone read `operands`.
     operands: tuple[Any, ...] | None
     score_mod: triton.JITFunction | None
-    mask_mod: triton.JITFunction | None
-    score_mod_gradient: triton.JITFunction | None
+    mask_mod: triton.JITFunction  # None without `blocks`.
+    score_mod_gradient: triton.JITFunction  # None without a `score_mod`.
     precision: tl.constexpr  # How `tl.dot` multiplies float32.
 
 

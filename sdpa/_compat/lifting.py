@@ -80,11 +80,12 @@ def _defer(module: Any) -> Callable[..., tuple[Any, ...] | None]:
             node.target = _apply_under_vmap
         module.recompile()
     inputs = module.graph.find_nodes(op="placeholder")
+    results: Any = module.graph.output_node().args[0]
 
     def outputs(*operands: Any) -> tuple[Any, ...]:
         """In an export, later code may get a captured tensor from here."""
         passed_on = dict(zip(inputs, operands, strict=True))
-        nodes = enumerate(module.graph.output_node().args[0])
+        nodes = enumerate(results)
         return tuple(passed_on.get(node, _Subgraph(module, operands, at)) for at, node in nodes)
 
     return outputs

@@ -1,6 +1,7 @@
 """What a function may do: indexing, reductions, changes in place, and what goes to the formula."""
 
 import math
+from functools import reduce
 
 import pytest
 import torch
@@ -77,6 +78,13 @@ EXPRESSIBLE = {
     "ties": lambda t, s, b, h, i, j: s * (t[h, i] - t[h, i].detach() + 1).amax(),
     "norms": lambda t, s, b, h, i, j: s * (t[h, i] - t[h, j % 4]).norm() + t[h, i].norm(p=1) * j,
     "linalg": lambda t, s, b, h, i, j: torch.linalg.norm(t[h, i] * s) + t[h, i] @ t[b, j % 4],
+    "logsumexp": lambda t, s, b, h, i, j: torch.logsumexp(t[h, i] * s, 0) + t[h].select(1, 2)[i],
+    "small network": lambda t, s, b, h, i, j: F.linear(
+        F.linear(t[h, i] * s, t[0], t[1, :, 0]).relu(), t[1].T
+    )[j],
+    "long chain": lambda t, s, b, h, i, j: reduce(lambda x, _: x * x.cos(), range(40), t[h, i] * s)[
+        j
+    ],
     "all and any": lambda t, s, b, h, i, j: s * (t[h, i] > -1).all() + (t[h] > 1).any(0)[j],
     "isin": lambda t, s, b, h, i, j: (
         s + torch.isin(j, ORDER) + 2 * torch.isin(i, ORDER, invert=True)
@@ -212,6 +220,7 @@ def test_a_branch_raises_and_says_what_to_use(mask_mod):
         (lambda s, b, h, i, j: s + ORDER, RuntimeError, r"one number .* got shape \(3,\)"),
         (lambda s, b, h, i, j: s.erfc() + ORDER, RuntimeError, r"one number .* got shape \(3,\)"),
         (lambda s, b, h, i, j: s.tahn(), AttributeError, "tahn"),
+        (lambda s, b, h, i, j: setattr(s, "data", s * 2) or s, RuntimeError, "data"),
         (lambda s, b, h, i, j: s + i.div_(2), RuntimeError, "can't be cast"),
         (lambda s, b, h, i, j: s + math.exp(h), RuntimeError, r"item\(\)"),
         (lambda s, b, h, i, j: s + torch.rand_like(s), RuntimeError, "random"),

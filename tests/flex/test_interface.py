@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.attention import flex_attention as theirs
 from torch.nn.attention.experimental._paged_attention import PagedAttention
 
@@ -14,6 +15,7 @@ from sdpa._ops import blocks as block_operator
 from sdpa.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 from tests.support import oracle
 from tests.support.compare import F64, assert_close, assert_lse_close, randn
+from tests.support.distributed.checks import FORMS
 from tests.support.flex import assert_alike, causal, exact, exact_scores, inputs, learned, weighted
 from tests.support.flex_functions import LENGTH, MASKS, score_function
 from tests.support.spying import peak_tensor_bytes
@@ -246,3 +248,20 @@ def test_attention_counts_the_batch_through_all_leading_dimensions(lead, either_
     qkv = [learned(*lead, 9, 8) for _ in range(3)]
     want = exact(*[each.view(-1, *(lead or [1])[-1:], 9, 8) for each in qkv], score_mod)
     assert_alike(sdpa.attention(*qkv, score_mod=score_mod), want.view(qkv[0].shape), qkv)
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("form", [*FORMS, "sharded_decode"])
+def test_distributed_calls_refuse_functions(form, one_rank):
+    attend = getattr(sdpa.distributed, form)
+    qkv = [each.detach() for each in inputs()]
+    for option in ({"score_mod": lambda s, *_: s * 2}, {"block_mask": blocks_for(1, 1, 20, 20)}):
+        with pytest.raises(RuntimeError, match="must be None across ranks"):
+            attend(*qkv, **option)

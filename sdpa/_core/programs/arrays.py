@@ -45,27 +45,27 @@ def _select(array: Any, indices: Sequence[Any]) -> Traced:
         raise InexpressibleError(f"an index of {what}")
     if isinstance(index, Array):
         return Array(
-            array.builder, index.length, lambda at: _select(array, [index.item(at), *rest])
+            array.builder, index.length, lambda at: _select(array, [index.element(at), *rest])
         )
-    return _select(array.item(index), rest)
+    return _select(array.element(index), rest)
 
 
 def _sliced(array: Array, part: slice, rest: Sequence[Any]) -> Array:
     if any(isinstance(each, Traced) for each in (part.start, part.stop, part.step)):
         raise InexpressibleError("a slice with traced bounds")
     if part == ALL:
-        return Array(array.builder, array.length, lambda at: _select(array.item(at), rest))
+        return Array(array.builder, array.length, lambda at: _select(array.element(at), rest))
     places = range(array.length)[part]
     length = len(places)
 
     def place(at: Any) -> Any:
         """An index outside the slice must also be outside the array."""
-        if not isinstance(at, Value):
+        if type(at) in (int, torch.SymInt):
             return places[at] if -length <= at < length else array.length
         inside = places.start + where(at < 0, at + length, at) * places.step
         return where((at >= -length) & (at < length), inside, array.length)
 
-    return Array(array.builder, length, lambda at: _select(array.item(place(at)), rest))
+    return Array(array.builder, length, lambda at: _select(array.element(place(at)), rest))
 
 
 def _listed(builder: Builder, length: int, item: Callable[[int], Traced]) -> Array:
@@ -128,6 +128,7 @@ ON_ARRAYS.update(
     getitem=getitem,
     index=_index,
     embedding=_embedding,
+    select=along,
     stack=_stack,
     unbind=_unbind,
     unsqueeze=lambda builder, input, dim: along(builder, input, dim, None),

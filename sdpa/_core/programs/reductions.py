@@ -90,6 +90,19 @@ def _dot(builder: Builder, input: Any, other: Any) -> Any:
     return (frozen(builder, input).to(wide) * other).sum().to(dtype)
 
 
+def _linear(builder: Builder, input: Any, weight: Any, bias: Any = None) -> Any:
+    if input.ndim != 1 or weight.ndim != 2 or weight.shape[1] != input.shape[0]:
+        raise InexpressibleError("linear of anything but a vector and a matrix that fits it")
+    product = (frozen(builder, weight) * input).sum(1)
+    return product if bias is None else product + bias
+
+
+def _log_sum_exp(terms: list[Any]) -> Any:
+    largest = reduce(torch.maximum, terms).detach()
+    shift = where(largest.isinf(), 0, largest)
+    return _sum([(term - shift).exp() for term in terms]).log() + shift
+
+
 def _max_or_min(name: str, builder: Builder, input: Any, other: Any = None) -> Any:
     """`torch.max` and `torch.min`, which are also elementwise."""
     if isinstance(other, (Traced, Tensor)):
@@ -133,6 +146,7 @@ _FOLDS: dict[str, Fold] = {
     "any": lambda terms: reduce(operator.or_, [term.bool() for term in terms]),
     "all": lambda terms: reduce(operator.and_, [term.bool() for term in terms]),
     "amax": partial(_extreme, torch.maximum),
+    "logsumexp": _log_sum_exp,
     "amin": partial(_extreme, torch.minimum),
 }
 
@@ -142,6 +156,7 @@ ON_ARRAYS.update(
     min=partial(_max_or_min, "min"),
     **dict.fromkeys(["dot", "inner", "matmul", "vecdot"], _dot),
     **dict.fromkeys(["norm", "vector_norm"], _norm),
+    linear=_linear,
     bucketize=_bucketize,
     searchsorted=_searchsorted,
     isin=_isin,

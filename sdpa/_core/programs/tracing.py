@@ -59,7 +59,7 @@ def _run(name: str, function: Callable[..., Any], builder: Builder, *first: int)
         raise StandInError(f"what raised {type(error).__name__}: {error}") from error
     result = frozen(builder, result)
     while isinstance(result, Array) and result.length == 1:
-        result = result.item(0)
+        result = result.element(0)
     if not isinstance(result, (Value, *_NUMBERS)):
         got = f"shape {tuple(result.shape)}" if isinstance(result, Array) else type(result).__name__
         raise RuntimeError(f"{name} must return one number for each score, got {got}")

@@ -37,10 +37,10 @@ class BranchError(RuntimeError):
 class Traced:
     """Takes a tensor's operators and methods, and torch's functions."""
 
+    __slots__ = ("builder", "dtype")  # So `x.data = y` raises, and is not ignored.
     builder: Builder
     dtype: torch.dtype
     shape: torch.Size
-    is_viewed = False  # Then a change in place would have to show elsewhere too.
 
     __array_ufunc__ = None  # A NumPy scalar on the left defers to our operators.
 
@@ -95,10 +95,12 @@ class Traced:
 class Value(Traced):
     """One number for each score."""
 
+    __slots__ = ("at", "is_viewed")
     shape = torch.Size()
 
     def __init__(self, builder: Builder, at: int) -> None:
         self.builder, self.at, self.dtype = builder, at, builder.instructions[at].dtype
+        self.is_viewed = False  # If it is, a change in place would have to show elsewhere too.
 
     def emit(self, op: Op, dtype: torch.dtype, *others: "Value") -> "Value":
         operands = [each.at for each in (self, *others)]
@@ -113,15 +115,26 @@ class Value(Traced):
 class Array(Traced):
     """Several numbers for each score, such as a row of a captured tensor. It is never stored."""
 
+    __slots__ = ("_items", "_make", "length", "shape")
+
     def __init__(self, builder: Builder, length: int, item: Callable[[Any], Traced]) -> None:
-        self.builder, self.length, self.item = builder, length, item
-        first = item(0)
+        self.builder, self.length, self._make = builder, length, item
+        self._items: dict[Any, Traced] = {}  # Or each use of an array would repeat all before it.
+        first = self.element(0)
         self.dtype, self.shape = first.dtype, torch.Size([length, *first.shape])
+
+    def element(self, index: Any) -> Traced:
+        if type(index) is torch.SymInt:
+            return self._make(index)
+        known = (Value, index.at) if type(index) is Value else index
+        if known not in self._items:
+            self._items[known] = self._make(index)
+        return frozen(self.builder, self._items[known])
 
     def __iter__(self) -> Iterator[Traced]:
         if not 0 < self.length <= _LONGEST_ARRAY:
             raise InexpressibleError(f"a sum or a loop over {self.length} elements")
-        return (self.item(index) for index in range(self.length))
+        return (self.element(index) for index in range(self.length))
 
 
 def apply(name: str, *args: Any, **kwargs: Any) -> Any:
@@ -184,7 +197,7 @@ def broadcast(
 ) -> Any:
     """`operation` on values, or else on each element of arrays. The last of `given` are named."""
     given = [frozen(builder, each) for each in given]
-    arrays = [each for each in given if isinstance(each, Array)]
+    arrays = [each for each in given if type(each) is Array]
     if not arrays:
         count = len(given) - len(keywords)
         result = operation(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
@@ -200,7 +213,7 @@ def broadcast(
             return each.cast(dtype)  # As torch promotes, a tensor with dimensions decides.
         if not (isinstance(each, Array) and each.ndim == rank):
             return each
-        return each.item(0 if lengths and each.length == 1 else index)
+        return each.element(0 if lengths and each.length == 1 else index)
 
     def item(index: Any) -> Traced:
         return broadcast(builder, operation, [pick(each, index) for each in given], keywords)
@@ -212,6 +225,8 @@ def frozen(builder: Builder, given: Any) -> Any:
     """A stand-in that no operation in place will change, or a Python number, or else `given`."""
     if isinstance(given, Value):
         return Value(builder, given.at)
+    if type(given) in (Array, int, float):
+        return given
     if isinstance(given, numpy.generic):
         return given.item()
     return captured(builder, given) if isinstance(given, Tensor) else given
@@ -237,7 +252,7 @@ def captured(builder: Builder, tensor: Tensor) -> Traced:
 
 def as_value(builder: Builder, given: Any, dtype: torch.dtype) -> Value:
     given = frozen(builder, given)
-    if isinstance(given, Value):
+    if type(given) is Value:
         return given.cast(dtype)
     if isinstance(given, (torch.SymInt, torch.SymBool)) and builder.operands is not None:
         integers = builder.operands.integers
@@ -297,10 +312,12 @@ def _dtype_of_number(number: Any) -> torch.dtype:
 
 
 def _builder_of(arguments: Sequence[Any]) -> Builder:
-    flat = [x for each in arguments for x in (each if isinstance(each, (tuple, list)) else [each])]
-    for each in flat:
+    for each in arguments:
         if isinstance(each, Traced):
             return each.builder
+        for inner in each if isinstance(each, (tuple, list)) else ():
+            if isinstance(inner, Traced):
+                return inner.builder
     raise InexpressibleError("a traced value inside a slice or a nested list")
 
 
