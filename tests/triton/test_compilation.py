@@ -71,7 +71,6 @@ def table_entries():
     by_default = {
         ("sm_80", 128, F16, "masked"),
         ("sm_90", 128, BF16, "basic"),
-        ("sm_90", 64, BF16, "functions"),
         ("gfx942", 64, F32, "basic"),
     }
     for architecture in TABLES:
@@ -144,6 +143,16 @@ def test_gpus_with_no_table_of_their_own(gpu, dim, dtype, variant):
     assert too_large(kernels, gpu) == {}
 
 
+def test_functions_compile_in_every_kernel(monkeypatch):
+    """In tiles that compile quickly. The slow cases above take each table's."""
+    monkeypatch.setattr("sdpa._kernels.configs.choose", lambda *_: SMALLEST)
+    with compiled_for(H100) as kernels, sdpa.backend("triton"):
+        launch_all(16, BF16, "functions")
+    assert kernels.keys() == kernels_of("functions")
+    assert "atomic_rmw fadd" in kernels["query_gradients"][0].asm["ttir"]
+    assert "atomic_rmw" not in kernels["key_gradients"][0].asm["ttir"]
+
+
 def compile_function(gpu, score_mod):
     with compiled_for(gpu) as kernels, sdpa.backend("triton"):
         sdpa.attention(*qkv(1, 16, 16, F16), score_mod=score_mod)
@@ -178,6 +187,7 @@ def test_other_numbers_reuse_the_compiled_kernel():
     )
 
 
+@pytest.mark.slow
 def test_small_integers_are_not_divided_in_64_bits():
     def divisions(factor):
         kernel = compile_function(A100, lambda score, b, h, i, j: score + j * factor // (i + 2))

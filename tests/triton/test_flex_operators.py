@@ -54,6 +54,7 @@ def test_schemas_are_those_of_the_cpu_operators():
         assert str(ours._schema) == model.replace(name, f"triton_{name}")
 
 
+@pytest.mark.slow
 def test_fakes_and_autograd_agree_with_the_kernels(launches):
     arguments = valid_arguments(leaf(randn(7)))
     arguments["query"] = leaf(arguments["query"])

@@ -38,7 +38,7 @@ def check_hidden_by(how, inputs, shown, **options):
 
 
 @pytest.mark.parametrize("how", ["bool", "-inf", (TILE, TILE), (2, 4)], ids=str)
-@pytest.mark.parametrize("shared", [(1, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize("shared", [pytest.param((1, 1), marks=pytest.mark.slow), (2, 2)], ids=str)
 def test_only_the_tiles_that_show_are_multiplied(how, shared, products):
     tiles = torch.rand(*shared, 2, 3) < 0.4
     inputs = qkv(2 * TILE, 3 * TILE, batch=2, heads=2, kv_heads=1)
