@@ -23,7 +23,7 @@ def getitem(builder: Builder, array: Any, index: Any) -> Traced:
             indices[at : at + 1] = [ALL] * (array.ndim - others)
             break
     # Beside a slice or one of its kind, an array follows other rules.
-    kinds = [type(each) for each in indices if each is None or isinstance(each, (Array, slice))]
+    kinds = [type(each) for each in indices if each is None or type(each) in (Array, slice)]
     if Array in kinds and len(kinds) > 1:
         raise InexpressibleError("an index of several numbers beside a slice or another such index")
     return _select(array, indices)

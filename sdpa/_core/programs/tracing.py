@@ -32,7 +32,7 @@ def trace_score(score_mod: Callable[..., Any], dtype: torch.dtype, operands: Ope
     builder = Builder((), operands, learns=True)
     score = builder.add(Instruction(Op.SCORE, dtype))
     result = as_value(builder, _run("score_mod", score_mod, builder, score), dtype)
-    return () if result.at == score else _words(builder.program(result.at))
+    return () if result.at == score else _words(tuple(builder.instructions), result.at)
 
 
 def trace_mask(mask_mod: Callable[..., Any], operands: Operands) -> Words:
@@ -41,7 +41,8 @@ def trace_mask(mask_mod: Callable[..., Any], operands: Operands) -> Words:
     given = result.dtype if isinstance(result, Traced) else type(result)
     if given not in (torch.bool, bool, torch.SymBool):
         raise RuntimeError(f"mask_mod must return a boolean, got {given}")
-    return _words(builder.program(as_value(builder, result, torch.bool).at))
+    shown = as_value(builder, result, torch.bool)
+    return _words(tuple(builder.instructions), shown.at)
 
 
 def _run(name: str, function: Callable[..., Any], builder: Builder, *first: int) -> Any:
@@ -67,7 +68,8 @@ def _run(name: str, function: Callable[..., Any], builder: Builder, *first: int)
 
 
 @lru_cache(maxsize=256)
-def _words(program: Program) -> Words:
+def _words(instructions: tuple[Instruction, ...], result: int) -> Words:
+    program = Program(instructions, result).pruned()
     if len(program.instructions) > MOST_OPERATIONS:
         raise InexpressibleError(f"over {MOST_OPERATIONS} operations")
     return with_fault(program).words()

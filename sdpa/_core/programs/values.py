@@ -103,13 +103,15 @@ class Value(Traced):
         self.is_viewed = False  # If it is, a change in place would have to show elsewhere too.
 
     def emit(self, op: Op, dtype: torch.dtype, *others: "Value") -> "Value":
-        operands = [each.at for each in (self, *others)]
-        return Value(self.builder, self.builder.add(Instruction(op, dtype, *operands)))
+        instruction = Instruction(op, dtype, self.at, *[each.at for each in others])
+        return Value(self.builder, self.builder.add(instruction))
 
     def cast(self, dtype: torch.dtype) -> "Value":
+        if dtype is self.dtype:
+            return self
         if dtype not in DTYPES:
             raise InexpressibleError(f"a cast to {dtype}")
-        return self if dtype == self.dtype else self.emit(Op.CAST, dtype)
+        return self.emit(Op.CAST, dtype)
 
 
 class Array(Traced):
@@ -160,7 +162,7 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
             result = broadcast(builder, ELEMENTWISE[name], [*args, *kwargs.values()], list(kwargs))
     except TypeError as error:
         raise InexpressibleError(f"{name} with these arguments") from error
-    if name in _VIEWS and (name == "detach" or isinstance(args[0], Value)):
+    if name in _VIEWS and (name == "detach" or type(args[0]) is Value):
         for each in (args[0], result):
             if isinstance(each, Value):
                 each.is_viewed = True
@@ -223,13 +225,13 @@ def broadcast(
 
 def frozen(builder: Builder, given: Any) -> Any:
     """A stand-in that no operation in place will change, or a Python number, or else `given`."""
-    if isinstance(given, Value):
+    if type(given) is Value:
         return Value(builder, given.at)
     if type(given) in (Array, int, float):
         return given
-    if isinstance(given, numpy.generic):
-        return given.item()
-    return captured(builder, given) if isinstance(given, Tensor) else given
+    if isinstance(given, Tensor):
+        return captured(builder, given)
+    return given.item() if isinstance(given, numpy.generic) else given
 
 
 def captured(builder: Builder, tensor: Tensor) -> Traced:
