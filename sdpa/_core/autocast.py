@@ -33,8 +33,16 @@ def cast_inputs(problem: Problem, dtype: torch.dtype) -> None:
 
 
 def cast_if_eligible(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return cast(tensor, dtype) if eligible else tensor
+    return cast(tensor, dtype) if _is_eligible(tensor) else tensor
+
+
+def dtype_after_autocast(tensor: Tensor) -> torch.dtype:
+    dtype = autocast_dtype(tensor)
+    return dtype if dtype is not None and _is_eligible(tensor) else tensor.dtype
+
+
+def _is_eligible(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
 @run_while_tracing

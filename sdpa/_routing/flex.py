@@ -16,6 +16,7 @@ from sdpa._api.flex import flex_results
 from sdpa._backends.kernel import PLAIN_TYPES
 from sdpa._compat.import_hooks import when_imported
 from sdpa._compat.lifting import LIFTING
+from sdpa._core.autocast import dtype_after_autocast
 from sdpa._core.checks import DTYPES
 from sdpa._dispatch.forcing import forced_name
 from sdpa._routing.state import NOT_ACTIVE, routing
@@ -87,7 +88,7 @@ def _are_ours(inputs: tuple[Any, ...]) -> bool:
         type(each) in PLAIN_TYPES
         and each.is_cpu
         and not each.is_nested
-        and each.dtype == inputs[0].dtype
         and each.dtype in DTYPES
+        and dtype_after_autocast(each) == dtype_after_autocast(inputs[0])
         for each in inputs
     )

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sdpa
 from tests.support import tiny_models
-from tests.support.compare import assert_close, randn
+from tests.support.compare import BF16, assert_close, randn
 from tests.support.flex import FLEX_BACKWARD, FLEX_FORWARD, assert_alike, causal, exact, inputs
 from tests.support.flex_functions import score_function
 from tests.support.spying import names, operator_calls
@@ -60,6 +60,16 @@ def test_inference_is_routed_too(compiler):
         out, aux = compiled(theirs.flex_attention, compiler)(*qkv, score_mod, return_aux=request)
     assert FLEX_FORWARD in names(calls) and type(aux) is theirs.AuxOutput
     assert_close(out, exact(*qkv, score_mod))
+
+
+@pytest.mark.parametrize("compiler", [None, "aot_eager"])
+def test_autocast_gives_mixed_inputs_one_dtype(compiler):
+    # Rotary embeddings leave queries and keys in float32, beside values that autocast narrowed.
+    query, key, value = inputs()
+    with sdpa.activate(), torch.autocast("cpu", BF16):
+        got = compiled(bound_before, compiler)(query, key, value.to(BF16))
+    assert got.dtype == BF16
+    assert_alike(got, exact(query, key, value), [query, key, value])
 
 
 class Doubled(torch.autograd.Function):
@@ -121,12 +131,23 @@ def test_a_checkpoint_is_recomputed_as_it_ran(reentrant):
     assert_close(qkv[0].grad, torch.autograd.grad(exact(*qkv, score_mod).sum(), qkv[0])[0])
 
 
+class Stock(torch.nn.Module):
+    def forward(self, *qkv):
+        return bound_before(*qkv, lambda s, b, h, i, j: s * 2)
+
+
+@pytest.mark.parametrize("learner", range(3))
+def test_a_program_is_exported_with_us_if_any_input_learns(learner):
+    qkv = tuple(detached(inputs()))
+    qkv[learner].requires_grad_()
+    with sdpa.activate():
+        program = torch.export.export(Stock(), qkv)
+    want = exact(*qkv, lambda s, b, h, i, j: s * 2)
+    assert_alike(program.module()(*qkv), want, [qkv[learner]])
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_program_exported_for_inference_does_not_need_us(strict):
-    class Stock(torch.nn.Module):
-        def forward(self, *qkv):
-            return bound_before(*qkv, lambda s, b, h, i, j: s * 2)
-
     qkv = tuple(detached(inputs()))
     with sdpa.activate():
         program = torch.export.export(Stock(), qkv, strict=strict)
