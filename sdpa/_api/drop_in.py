@@ -12,7 +12,7 @@ from torch.overrides import handle_torch_function
 from sdpa._api.dense import is_causal_bias
 from sdpa._compat.operators import reshape_fresh
 from sdpa._core.broadcasts import snapshot
-from sdpa._core.checks import check_tensors, check_ungrouped_heads
+from sdpa._core.checks import as_number, check_tensors, check_ungrouped_heads
 from sdpa._core.folding import Run, Whole
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem, Result
@@ -65,8 +65,8 @@ class TorchCall:
         check_tensors(query, key, value)
         if not enable_gqa:
             check_ungrouped_heads(query, key, value)
-        problem = Problem(query, key, value, _as_number(scale), attn_mask)
-        problem.dropout_p = _as_number(dropout_p)
+        problem = Problem(query, key, value, as_number(scale), attn_mask)
+        problem.dropout_p = as_number(dropout_p)
         if is_causal:
             problem.window_right = 0
         if is_causal_bias(attn_mask):
@@ -137,12 +137,6 @@ def suit_torchs_cpu_kernel(query: Tensor, key: Tensor, value: Tensor, enable_gqa
         and query.stride(3) == key.stride(3) == value.stride(3) == 1
         and not (always(query.numel() == 0) or always(key.numel() == 0))
     )
-
-
-def _as_number(option: Any) -> Any:
-    """PyTorch takes a 0-dimensional tensor for a float."""
-    is_scalar = isinstance(option, Tensor) and not (option.dim() or option.requires_grad)
-    return option.item() if is_scalar else option
 
 
 def _translate_causal_bias(problem: Problem, bias: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sdpa._api.functions import attend_with_functions
-from sdpa._core.checks import check_tensors
+from sdpa._core.checks import as_number, check_tensors
 from sdpa._core.problem import Problem
 
 
@@ -24,6 +24,7 @@ def flex_results(
     if return_lse and return_aux is not None:
         raise ValueError("return_lse and return_aux cannot both be given: use AuxRequest(lse=True)")
 
+    scale = as_number(scale)
     problem = Problem(query, key, value, scale, score_mod=score_mod, block_mask=block_mask)
     if return_aux is None:
         problem.return_lse = bool(return_lse)

@@ -24,6 +24,7 @@ profiler_range = optional("torch:_C._profiler._RecordFunctionFast", nullcontext)
 
 _KNOWS_TRANSFORMS = may_be_transformed is not _assume_so
 _KNOWS_DUAL_LEVEL = optional("torch.autograd.forward_ad:_current_level", None) is not None
+_KNOWS_VERSIONS = optional("torch:Tensor._version", None) is not None
 
 _VMAP = Feature("running kernels under vmap")
 _innermost_transform = _VMAP.needs(
@@ -35,6 +36,11 @@ _VMAP_KEY = _VMAP.needs("torch:_C._functorch.TransformType.Vmap")
 def may_have_tangents() -> bool:
     """Whether a level of forward-mode AD is open."""
     return not _KNOWS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+def changes_so_far(tensor: Tensor) -> int:
+    """How often it has been changed in place. Tensors made in inference mode keep no count."""
+    return tensor._version if _KNOWS_VERSIONS and not tensor.is_inference() else 0
 
 
 def is_transformed(values: Iterable[object]) -> bool:

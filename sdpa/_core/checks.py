@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,12 @@ _BOUNDED_FLOATS = [(o.name, *o.bounds) for o in OPTIONS if o.type == "float" and
 _TABLES = [(o.name, len(o.axes), o.axes[0] == "offsets") for o in SEQUENCE_TABLES]
 
 Shape = tuple[int, ...]
+
+
+def as_number(option: Any) -> Any:
+    """PyTorch takes a 0-dimensional tensor for a number."""
+    is_scalar = isinstance(option, Tensor) and not (option.dim() or option.requires_grad)
+    return option.item() if is_scalar else option
 
 
 def check_tensors(query: object, key: object, value: object) -> None:

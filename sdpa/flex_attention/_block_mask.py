@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from sdpa._api.functions import lift_mask
 from sdpa._compat.compiler import run_while_tracing
 from sdpa._compat.lifting import opaque_to_dynamo, restored
+from sdpa._core.checks import as_number
 from sdpa._core.function_formula import on_every_score
 from sdpa._core.functions import FULL, HIDDEN, LARGEST_BLOCK, PARTIAL
 from sdpa._core.programs.builder import InexpressibleError, Operands
@@ -44,7 +45,8 @@ def create_block_mask(
     The other arguments serve PyTorch's own kernels, and are ignored.
     """
     block = tuple(BLOCK_SIZE) if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE, BLOCK_SIZE)
-    sizes = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
+    given = (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN)
+    sizes = tuple([as_number(size) for size in given])
     if len(block) != 2 or not all(_is_count(side) and 1 <= side <= LARGEST_BLOCK for side in block):
         raise RuntimeError(f"BLOCK_SIZE must be from 1 to {LARGEST_BLOCK}, got {BLOCK_SIZE}")
     if not all(_is_count(size) for size in sizes):
@@ -55,7 +57,7 @@ def create_block_mask(
     counts, indices = _listed(states == PARTIAL if separate_full_blocks else states != HIDDEN)
     full_counts, full_indices = _listed(states == FULL) if separate_full_blocks else (None, None)
     return BlockMask.from_kv_blocks(
-        counts, indices, full_counts, full_indices, block, mask_mod, (Q_LEN, KV_LEN)
+        counts, indices, full_counts, full_indices, block, mask_mod, sizes[2:]
     )
 
 

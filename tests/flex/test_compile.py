@@ -40,7 +40,7 @@ class Layer(nn.Module):
 
     def functions(self, rows, keys):
         def score_mod(s, b, h, i, j):
-            return s + self.table[h, (i - j).clamp(-4, 4) + 4] + j / keys
+            return s * (20 / rows) ** 0.5 + self.table[h, (i - j).clamp(-4, 4) + 4] + j / keys
 
         def mask_mod(b, h, i, j):
             return (j <= i + keys - rows) & (i - j < self.reach[b])

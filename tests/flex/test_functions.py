@@ -1,7 +1,7 @@
 """What a function may do: indexing, reductions, changes in place, and what goes to the formula."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -59,6 +59,14 @@ def changed_through_view(t, s, b, h, i, j):
     return s
 
 
+def halving_frequencies(t, s, b, h, i, j):
+    frequency = torch.tensor(1.0, dtype=F64)
+    for _ in range(3):
+        s = s + frequency * torch.cos((i - j) * frequency)
+        frequency /= 2
+    return s
+
+
 ORDER, BYTES = torch.tensor([2, 0, 3]), torch.tensor([1, 200, 7], dtype=torch.uint8)
 PAIRS = torch.tensor([[0, 1], [3, 2], [1, 1]])
 
@@ -74,6 +82,7 @@ EXPRESSIBLE = {
     "stack": lambda t, s, b, h, i, j: torch.stack([s, t[h, i, j], i]).amax() + s,
     "sums": lambda t, s, b, h, i, j: (t[h] * s).sum(0)[j] + t[h].mean(-1, True)[i, 0],
     "sum of all": lambda t, s, b, h, i, j: s * t[h].sum(dtype=F64) + t[h, i].prod() * j,
+    "listed dimensions": lambda t, s, b, h, i, j: s * t[h].sum((0, -1)) + t[h].amax([0])[j],
     "extremes": lambda t, s, b, h, i, j: s * t[h, i].max() + torch.min(t[h], s).amin(0)[j],
     "ties": lambda t, s, b, h, i, j: s * (t[h, i] - t[h, i].detach() + 1).amax(),
     "norms": lambda t, s, b, h, i, j: s * (t[h, i] - t[h, j % 4]).norm() + t[h, i].norm(p=1) * j,
@@ -113,7 +122,11 @@ INEXPRESSIBLE = {
     "cumsum": lambda t, s, b, h, i, j: s * t[h, i].cumsum(0)[j],
     "softmax": lambda t, s, b, h, i, j: F.softmax(t[h, i] * s, 0)[j],
     "max with indices": lambda t, s, b, h, i, j: s * t[h, i].max(0).values,
-    "sum with these arguments": lambda t, s, b, h, i, j: s * t[h].sum((0, 1)),
+    "sum with these arguments": lambda t, s, b, h, i, j: s * t[h, i].sum(axis=0),
+    "dimensions (0, 1) of 3": lambda t, s, b, h, i, j: (
+        s * t.sum((0, 1))[j] + (t * s).sum((0, 1))[j]
+    ),
+    "changes in place": halving_frequencies,
     "another such index": lambda t, s, b, h, i, j: s * t[h, PAIRS[i], PAIRS[j % 3]].sum(),
     "beside a slice": lambda t, s, b, h, i, j: s * t[:, PAIRS[i], j][h, 1],
     "index of list": lambda t, s, b, h, i, j: s * t[h, [0, 2], j].sum(),
@@ -157,6 +170,33 @@ def test_a_gradient_of_the_users_own_is_kept(name):
     with torch.no_grad(), sdpa.backend("cpu"):
         qkv = inputs(dtype=F64)
         assert_close(flex_attention(*qkv, score_mod), exact(*qkv, score_mod))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_tensor_of_the_functions_own_may_change_in_any_mode(mode):
+    qkv, score_mod = inputs(3, 5, dtype=F64), partial(halving_frequencies, None)
+    with mode():
+        assert_close(flex_attention(*qkv, score_mod), one_by_one(halving_frequencies, None, *qkv))
+
+
+def test_tensors_made_in_inference_mode_may_be_captured(on_cpu):
+    with torch.inference_mode():
+        qkv, table = inputs(), torch.randn(2, 20)
+
+        def score_mod(s, b, h, i, j):
+            return s + table[1][j] * (table * 2)[h, i]
+
+        assert_close(flex_attention(*qkv, score_mod), exact(*qkv, score_mod))
+
+
+@pytest.mark.parametrize(
+    "guarded", [lambda j, entry: (j < 8) & entry, lambda j, entry: (j >= 8) | entry]
+)
+def test_a_mask_may_index_out_of_range_where_its_left_side_decides(guarded, on_cpu):
+    qkv, table = inputs(), torch.arange(8) % 3 > 0
+    blocks = create_block_mask(lambda b, h, i, j: guarded(j, table[j]), 1, 1, 20, 20, "cpu")
+    want = exact(*qkv, None, lambda b, h, i, j: guarded(j, table[j % 8]))
+    assert_alike(flex_attention(*qkv, None, blocks), want, qkv)
 
 
 def test_a_forced_kernel_refuses_what_it_cannot_express(on_cpu):

@@ -92,6 +92,20 @@ def test_create_block_mask_refuses_bad_input(arguments, message):
         create_block_mask(*arguments)
 
 
+def test_tensors_of_one_number_serve_as_sizes_and_as_the_scale(on_cpu):
+    sizes, qkv = torch.tensor([2, 1, 20, 20]), inputs()
+    blocks = create_block_mask(causal, *sizes, "cpu")
+    assert_same_blocks(blocks, theirs.create_block_mask(causal, *sizes.tolist(), "cpu"))
+    want = flex_attention(*qkv, None, blocks, 0.25)
+    assert torch.equal(flex_attention(*qkv, None, blocks, torch.tensor(0.25)), want)
+
+
+def test_a_scale_of_zero_weighs_all_keys_alike(either_backend):
+    query, key, value = inputs()
+    want = value.mean(2, keepdim=True).expand_as(query)
+    assert_close(flex_attention(query, key, value, scale=0.0), want)
+
+
 def int32(values):
     return torch.tensor(values, dtype=torch.int32)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa._compat.modes import changes_so_far
 from sdpa._core.programs.format import (
     DTYPES,
     MOST_CAPTURE_DIMS,
@@ -28,17 +29,24 @@ class Operands:
         self.device = device
         self.captures: list[Tensor] = []
         self.integers: list[Any] = []
-        # It holds the tensors, so that no other takes their ids.
-        self._numbers: dict[tuple[int, bool], tuple[int, Tensor]] = {}
+        self._numbers: dict[tuple[int, bool], int] = {}
+        # Holding the tensors also keeps others from taking their ids.
+        self._changes_at_first_use: list[tuple[Tensor, int]] = []
 
     def number_of(self, tensor: Tensor, learns: bool) -> int:
         known = id(tensor), learns and tensor.requires_grad
         if known not in self._numbers:
             self._check(tensor)
-            self._numbers[known] = len(self.captures), tensor
+            self._numbers[known] = len(self.captures)
+            self._changes_at_first_use.append((tensor, changes_so_far(tensor)))
             captured = tensor.detach() if tensor.requires_grad and not learns else tensor
             self.captures.append(captured.to(self.device))
-        return self._numbers[known][0]
+        return self._numbers[known]
+
+    def check_unchanged(self) -> None:
+        """The kernels read each tensor later, and would see only its last value."""
+        if any(changes_so_far(tensor) != count for tensor, count in self._changes_at_first_use):
+            raise InexpressibleError("a tensor that changes in place after its use")
 
     def _check(self, tensor: Tensor) -> None:
         if tensor.dtype not in DTYPES:

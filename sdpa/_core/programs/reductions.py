@@ -1,7 +1,7 @@
 """Reductions and searches over a few elements, which are unrolled."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -21,13 +21,15 @@ def _reduction(
     fold: Fold,
     builder: Builder,
     input: Any,
-    dim: int | None = None,
+    dim: Any = None,
     keepdim: bool = False,
     *,
     dtype: torch.dtype | None = None,
 ) -> Traced:
     array = frozen(builder, input)
     array = array if dtype is None else array.to(dtype)
+    if isinstance(dim, (tuple, list)):
+        dim = _one_or_all(dim, array.ndim)
     if array.ndim > 0 and keepdim:
         result = _reduction(fold, builder, array, dim)
         return result[(None,) * array.ndim] if dim is None else result.unsqueeze(dim)
@@ -43,6 +45,14 @@ def _reduction(
         return _reduction(fold, builder, along(builder, array, kept, at), max(dim - 1, 0))
 
     return Array(builder, array.shape[kept], item)
+
+
+def _one_or_all(dims: Sequence[int], ndim: int) -> int | None:
+    if len(dims) == 1:
+        return dims[0]
+    if not dims or sorted(dim + ndim * (dim < 0) for dim in dims) != list(range(ndim)):
+        raise InexpressibleError(f"a reduction over dimensions {tuple(dims)} of {ndim}")
+    return None
 
 
 def _elements(array: Any) -> list[Any]:

@@ -4,7 +4,8 @@ That takes well under a millisecond, so every call traces anew: a function's ide
 about the tensors and numbers that it will find.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -50,14 +51,15 @@ def _run(name: str, function: Callable[..., Any], builder: Builder, *first: int)
         raise RuntimeError(f"{name} must be a function, got {type(function).__name__}")
     inputs = [*first, *[builder.add(Instruction(op, torch.int64)) for op in INDICES]]
     try:
-        # In compiled code, a no_grad block that is left by an error does not restore the mode.
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        with _modes_for_tracing():
             result = function(*[Value(builder, at) for at in inputs])
     except (InexpressibleError, BranchError):
         raise
     except Exception as error:
         # Perhaps something took a stand-in for no tensor. A try on tensors will tell.
         raise StandInError(f"what raised {type(error).__name__}: {error}") from error
+    assert builder.operands is not None
+    builder.operands.check_unchanged()
     result = frozen(builder, result)
     while isinstance(result, Array) and result.length == 1:
         result = result.element(0)
@@ -65,6 +67,16 @@ def _run(name: str, function: Callable[..., Any], builder: Builder, *first: int)
         got = f"shape {tuple(result.shape)}" if isinstance(result, Array) else type(result).__name__
         raise RuntimeError(f"{name} must return one number for each score, got {got}")
     return result
+
+
+@contextmanager
+def _modes_for_tracing() -> Iterator[None]:
+    records_grad = torch.is_grad_enabled()
+    # Outside inference mode, the tensors that a function makes count their changes.
+    counting = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+    # In compiled code, a no_grad block that is left by an error does not restore the mode.
+    with counting, torch.set_grad_enabled(records_grad):
+        yield
 
 
 @lru_cache(maxsize=256)

@@ -71,8 +71,9 @@ class Traced:
 
     def __bool__(self) -> bool:
         raise BranchError(
-            "a score_mod or mask_mod sees all scores at once, so it cannot use `if`, `and`, `or` "
-            "or `not` on their values: use torch.where, &, | and ~"
+            "a score_mod or mask_mod sees all scores at once, so it cannot use `if`, `and`, `or`, "
+            "`not`, `max` or `min` on their values: use torch.where, &, |, ~, torch.maximum and "
+            "torch.minimum"
         )
 
     # With `__len__` too, torch would take a stand-in that indexes a tensor for a tuple of indices.
@@ -261,6 +262,8 @@ def as_value(builder: Builder, given: Any, dtype: torch.dtype) -> Value:
         integers.append(given if isinstance(given, torch.SymInt) else torch.sym_ite(given, 1, 0))
         symbol = Instruction(Op.INTEGER, torch.int64, len(integers) - 1)
         return Value(builder, builder.add(symbol)).cast(dtype)
+    if isinstance(given, torch.SymFloat):  # As a constant, it would fix the lengths it comes from.
+        return as_value(builder, torch.scalar_tensor(given, dtype=torch.float64), dtype)
     number = float(given) if _dtype_of_number(given).is_floating_point else int(given)
     if not dtype.is_floating_point and not -(2**63) <= number < 2**63:
         raise InexpressibleError(f"the number {number} as {dtype}")
