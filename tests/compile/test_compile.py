@@ -37,11 +37,19 @@ def test_the_list_of_functions_is_complete(monkeypatch):
     assert called == {name for _, name in public}
 
 
-def test_inductor_compiles_once_for_all_lengths():
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True)
+@pytest.mark.parametrize(
+    ("function", "backend"),
+    [
+        (everything, "aot_eager"),
+        (functions.attention, "inductor"),
+        pytest.param(everything, "inductor", marks=slow),
+    ],
+)
+def test_one_compilation_serves_all_lengths(function, backend):
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
     with never_recompiling():
         for lengths in LENGTHS:
-            assert_same_as_eager(compiled, everything, inputs(*lengths))
+            assert_same_as_eager(compiled, function, inputs(*lengths))
 
 
 def test_lengths_become_dynamic_at_the_second_compilation():

@@ -190,6 +190,7 @@ def test_nothing_past_the_last_row_is_read(request):
 
 
 @on_linux
+@pytest.mark.slow
 def test_memory_is_steady_over_ten_thousand_shapes(request):
     warm, after = map(float, lines_printed_by(CHANGING_SHAPES, request))
     assert after - warm < 4  # MiB: under 420 bytes a call.

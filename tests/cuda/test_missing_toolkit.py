@@ -31,7 +31,7 @@ pytest.main(["-q", "-rs", "-m", "", "-p", "no:cacheprovider", *sys.argv[2:]])
     [
         ("nvcc", "", "4 skipped"),
         ("nvcc", "1", "3 failed, 1 error"),
-        ("cutlass", "true", "3 failed, 1 error"),
+        pytest.param("cutlass", "true", "3 failed, 1 error", marks=pytest.mark.slow),
     ],
 )
 def test_outcome_and_advice(missing, ci, outcome):

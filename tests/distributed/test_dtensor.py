@@ -122,6 +122,7 @@ def test_compiled_ranks_that_share_a_cache_keep_their_own_heads(ranks):
             collectives_of_a_right_answer(mesh, placements, tensors, attend, **options)
 
 
+@pytest.mark.slow  # PyTorch takes most of a minute to plan its own sharded attention.
 @on_ranks(2)
 def test_activation_leaves_length_shards_to_pytorch(ranks):
     # Its context parallelism reorders them, so attending over the gathered whole would be wrong.

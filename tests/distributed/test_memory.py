@@ -51,7 +51,7 @@ def test_a_ranks_peak_depends_only_on_its_shard(ranks, causal):
     ("ranks", "form", "compiled"),
     [
         (2, FORMS[0], False),
-        (2, FORMS[0], True),
+        pytest.param(2, FORMS[0], True, marks=pytest.mark.slow),
         pytest.param(3, FORMS[1], False, marks=pytest.mark.slow),
         pytest.param(4, FORMS[2], False, marks=pytest.mark.slow),
         pytest.param(4, FORMS[0], False, marks=pytest.mark.slow),

@@ -27,7 +27,8 @@ def output_of(*arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3])
 def test_the_example_follows_the_loss_curve_of_one_process(size):
     launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={size}"]

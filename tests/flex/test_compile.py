@@ -240,7 +240,7 @@ def test_autocast_in_compiled_code(on_cpu):
     assert_alike(got, exact(*qkv, score_mod), [*qkv, *tensors])
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("strict", [False, slow(True)])
 def test_an_exported_program_loads_and_trains_at_other_lengths(strict):
     layer, file = Layer(), io.BytesIO()
     shapes = [{2: torch.export.Dim.DYNAMIC}] * 3

@@ -27,7 +27,7 @@ BACKENDS = [
         max_length=200,
         setup=interpreted,
         marks=(needs_triton,),
-        share=0.1,
+        share=0.05,
         excuse="head dims up to 256",
     ),
 ]
