@@ -263,7 +263,8 @@ def as_value(builder: Builder, given: Any, dtype: torch.dtype) -> Value:
         symbol = Instruction(Op.INTEGER, torch.int64, len(integers) - 1)
         return Value(builder, builder.add(symbol)).cast(dtype)
     if isinstance(given, torch.SymFloat):  # As a constant, it would fix the lengths it comes from.
-        return as_value(builder, torch.scalar_tensor(given, dtype=torch.float64), dtype)
+        held = torch.scalar_tensor(given, dtype=torch.float64)  # type: ignore[arg-type]
+        return as_value(builder, held, dtype)
     number = float(given) if _dtype_of_number(given).is_floating_point else int(given)
     if not dtype.is_floating_point and not -(2**63) <= number < 2**63:
         raise InexpressibleError(f"the number {number} as {dtype}")
