@@ -47,10 +47,15 @@ def python_with_torch(release):
     return python
 
 
+def copy_of_script(name, folder):
+    """Run where it lies, its neighbours would hide packages such as triton."""
+    return shutil.copy(ROOT / "tests" / "support" / name, folder)
+
+
 def install_and_check(python, requirement, folder):
     site = folder / "site"
     run(python, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
-    script = ROOT / "tests" / "support" / "installed_check.py"
+    script = copy_of_script("installed_check.py", folder)
     found = run(python, script, cwd=folder, PYTHONPATH=str(site))
     assert Path(found.splitlines()[-1]) == site / "sdpa" / "__init__.py"
     return run(python, "-m", "sdpa", "info", cwd=folder, PYTHONPATH=str(site))
@@ -109,7 +114,7 @@ def test_wheel_is_abi3_and_installs_one_import_name(wheel):
 def test_one_wheel_runs_on_every_torch(wheel, release, tmp_path):
     python = python_with_torch(release)
     assert release in install_and_check(python, wheel, tmp_path)
-    script = ROOT / "tests" / "support" / "every_feature.py"
+    script = copy_of_script("every_feature.py", tmp_path)
     run(python, script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
 
 

@@ -125,6 +125,20 @@ def functions(sdpa, wrap=lambda function: function):
         check(wrap(lambda *x: flex_attention(*x, score_mod)), lambda *x: exact(*x, mask=bias))
 
 
+def custom_gradients(sdpa):
+    class Reversed(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda score: score)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, grad: -grad)
+
+    query, key, value = torch.randn(3, 1, 2, 20, 8).unbind()
+    query.requires_grad_()
+    out = sdpa.attention(query, key, value, score_mod=lambda score, *_: Reversed.apply(score))
+    got, plain = (torch.autograd.grad(x.sum(), query)[0] for x in (out, exact(query, key, value)))
+    torch.testing.assert_close(got, -plain, rtol=1e-4, atol=1e-4)
+
+
 def compiling_functions(sdpa):
     torch.compiler.reset()
     functions(sdpa, lambda function: torch.compile(function, backend="aot_eager"))
@@ -182,6 +196,7 @@ if __name__ == "__main__":
         checkpointing,
         checkpointing_after_the_block,
         functions,
+        custom_gradients,
         compiling_functions,
         lowering,
         graphs,

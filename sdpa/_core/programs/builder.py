@@ -1,6 +1,7 @@
 """Collects a program's instructions, and what it takes from the call."""
 
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -76,6 +77,7 @@ class Builder:
         self.operands = operands
         self.learns = learns  # Whether the captured tensors may get gradients.
         self.records_grad = learns and torch.is_grad_enabled()
+        self.open_questions: list[tuple[FrameType, int]] = []  # See type_tests.py.
         self._numbers = {each: at for at, each in enumerate(self.instructions)}
 
     def add(self, instruction: Instruction) -> int:

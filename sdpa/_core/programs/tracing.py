@@ -15,6 +15,7 @@ from sdpa._core.programs import casts, real_functions, reductions  # noqa: F401 
 from sdpa._core.programs.builder import Builder, InexpressibleError, Operands
 from sdpa._core.programs.faults import with_fault
 from sdpa._core.programs.format import INDICES, MOST_INSTRUCTIONS, Instruction, Op, Program
+from sdpa._core.programs.type_tests import check_answered
 from sdpa._core.programs.values import Array, BranchError, Traced, Value, as_value, frozen
 
 # It leaves room for the test of faults, and for the gradient.
@@ -58,6 +59,7 @@ def _run(name: str, function: Callable[..., Any], builder: Builder, *first: int)
     except Exception as error:
         # Perhaps something took a stand-in for no tensor. A try on tensors will tell.
         raise StandInError(f"what raised {type(error).__name__}: {error}") from error
+    check_answered(builder)
     assert builder.operands is not None
     builder.operands.check_unchanged()
     result = frozen(builder, result)

@@ -19,7 +19,7 @@ from sdpa._core.programs.format import (
     arithmetic_dtype,
     constant,
 )
-from sdpa._core.programs.type_tests import check_asker
+from sdpa._core.programs.type_tests import answer_questions, check_answered, check_asker
 
 # By torch's name. The modules that define the operations fill them in.
 ELEMENTWISE: dict[str, Callable[..., Any]] = {}
@@ -66,7 +66,7 @@ class Traced:
         """`isinstance` asks for this when the true class does not match."""
         asker = inspect.currentframe().f_back  # type: ignore[union-attr]
         if asker is not None and asker.f_globals is not globals():
-            check_asker(asker, self.builder.records_grad)
+            check_asker(asker, self.builder)
         return type(self)
 
     def __bool__(self) -> bool:
@@ -144,7 +144,10 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
     """The result of torch's operation of this name."""
     builder = _builder_of([*args, *kwargs.values()])
     if builder.records_grad and not torch.is_grad_enabled():  # Its derivative would not be ours.
+        check_answered(builder)
         raise InexpressibleError("a no_grad block")
+    if builder.open_questions:
+        answer_questions(builder)
     if name.startswith("__"):
         name = name.strip("_")
         if name[0] == "r" and name[1:] in _REFLECTED:
