@@ -49,7 +49,9 @@ def python_with_torch(release):
 
 def copy_of_script(name, folder):
     """Run where it lies, its neighbours would hide packages such as triton."""
-    return shutil.copy(ROOT / "tests" / "support" / name, folder)
+    support = ROOT / "tests" / "support"
+    shutil.copy(support / "oracle.py", folder)
+    return shutil.copy(support / name, folder)
 
 
 def install_and_check(python, requirement, folder):
