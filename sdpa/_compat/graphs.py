@@ -21,5 +21,5 @@ tensor_use_count = GRAPHS.needs("torch:Tensor._use_count")
 storage_use_count = GRAPHS.needs("torch:_C._storage_Use_Count")
 
 GRAPHS.needs("torch:UntypedStorage._cdata")
-GRAPHS.needs("torch:Tensor._version")
-id_of_storage, version_of = attrgetter("_cdata"), attrgetter("_version")
+GRAPHS.needs("torch:Tensor._version")  # Without it, `changes_so_far` sees no write.
+id_of_storage = attrgetter("_cdata")

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from sdpa._compat.graphs import tree_leaves, tree_map_only, version_of
+from sdpa._compat.graphs import tree_leaves, tree_map_only
+from sdpa._compat.modes import changes_so_far
 from sdpa._graphs.anomaly import Origins, check_for_nan
 from sdpa._graphs.arguments import CONSTANTS, Arguments
 from sdpa._graphs.capture import Pool, Recorder
@@ -99,7 +100,7 @@ def _run(fn: Callable[..., Any], arguments: Arguments, copies: list[Tensor]) -> 
     with _as_if_recording():
         result = fn(*call.args, **call.kwargs)
     for name, before, copy in zip(arguments.copied_names, versions, copies, strict=True):
-        if version_of(copy) != before:
+        if changes_so_far(copy) != before:
             raise _mutation_error(name)
     return result
 
@@ -118,7 +119,7 @@ def _as_if_recording() -> Iterator[None]:
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
+    return [changes_so_far(tensor) for tensor in tensors]
 
 
 def _can_replay(output: object, device: torch.device) -> bool:

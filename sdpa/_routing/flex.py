@@ -84,11 +84,8 @@ def _is_active() -> bool:
 
 
 def _are_ours(inputs: tuple[Any, ...]) -> bool:
-    return all(
-        type(each) in PLAIN_TYPES
-        and each.is_cpu
-        and not each.is_nested
-        and each.dtype in DTYPES
-        and dtype_after_autocast(each) == dtype_after_autocast(inputs[0])
+    are_plain = all(
+        type(each) in PLAIN_TYPES and each.is_cpu and not each.is_nested and each.dtype in DTYPES
         for each in inputs
     )
+    return are_plain and len({dtype_after_autocast(each) for each in inputs}) == 1
