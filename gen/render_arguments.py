@@ -10,7 +10,6 @@ from gen.files import Source, fill
 
 # By its path, because importing `sdpa` needs the extension that is being built.
 _TABLE = Path(__file__).parents[1] / "sdpa" / "_core" / "options.py"
-_SCHEMAS = ("forward_schema", "backward_schema", "flex_forward_schema", "flex_backward_schema")
 _CXX_TYPES = {
     "Tensor": "Tensor",
     "Tensor?": "OptionalTensor",
@@ -27,7 +26,11 @@ def argument_headers(folder: Path) -> dict[Source, str]:
     arguments, options = table["ARGUMENTS"], table["OPTIONS"]
     text = fill(
         "arguments.h",
-        **{name: table[name]() for name in _SCHEMAS},
+        schemas="\n".join(
+            f'#define SDPA_{name.upper()} "{table[name]()}"'
+            for name in table
+            if name.endswith("_schema") and not name.startswith("_")
+        ),
         members="\n".join(f"  {_member(each)};" for each in arguments),
         reads="\n".join(
             f"      stack.template take<{_CXX_TYPES[each.type]}>()," for each in arguments

@@ -101,6 +101,18 @@ class Results(NamedTuple):
     row_sum: View
 
 
+class Tangents(NamedTuple):
+    """In the order of `options.DIFFERENTIABLE`. None is zero."""
+
+    query: View | None
+    key: View | None
+    value: View | None
+    mask: View | None
+    sinks: View | None
+    alibi_slopes: View | None
+    end: tl.constexpr = tl.constexpr(0)  # See above.
+
+
 class Gradients(NamedTuple):
     out: View
     query: View

@@ -6,10 +6,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from sdpa._core.derivative import Tensors
 from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
-from sdpa._kernels.call import Blocks, Call, Dropout, Pages, View, Window
+from sdpa._kernels.call import Blocks, Call, Dropout, Pages, Tangents, View, Window
 from sdpa._kernels.dropout import KEYS_PER_BLOCK
 from sdpa._kernels.sequences import Tables
 from sdpa._kernels.translation import translate
@@ -73,6 +74,17 @@ def describe(problem: Problem, programs: Programs, places: Tensor | None, gpu: G
         tile_lists=None,  # They depend on each kernel's tiles.
         **translate(problem, programs)._asdict(),
         precision=tl.constexpr("tf32x3" if splits_float32 else "ieee"),
+    )
+
+
+def describe_tangents(problem: Problem, tangents: Tensors) -> Tangents:
+    *inputs, mask, sinks, slopes = tangents
+    query, key, value = [x if x is None else matrices(x.to(problem.query.dtype)) for x in inputs]
+    return Tangents(
+        *(query, key, value),
+        mask=None if mask is None else over_scores(mask, problem),
+        sinks=None if sinks is None else _per_head(sinks[None]),
+        alibi_slopes=None if slopes is None else _per_head(slopes),
     )
 
 

@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from sdpa._core.checks import count_sequences
+from sdpa._core.derivative import Tensors
 from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.layout import empty_in_order_of
 from sdpa._core.options import UNBOUNDED
@@ -23,6 +24,7 @@ from sdpa._kernels.describe import (
     describe,
     describe_pages,
     describe_tables,
+    describe_tangents,
     elements,
     matrices,
     most_keys,
@@ -32,6 +34,7 @@ from sdpa._kernels.describe import (
 from sdpa._kernels.forward import prefill
 from sdpa._kernels.mask_gradient import MaskGradient
 from sdpa._kernels.sequences import PLACE_SIZE, locate_sequences
+from sdpa._kernels.tangent import tangent
 from sdpa._kernels.tile_lists import list_tiles
 from sdpa._ops.checks import Programs
 
@@ -43,12 +46,7 @@ _MOST_PROGRAMS = 2**31 - 1
 
 
 def forward(problem: Problem, programs: Programs, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
-    query = problem.query
-    shape = query.shape[:3]
-    out = empty_in_order_of(query, (*shape, problem.value.shape[3]), problem.result_dtype())
-    row_max, row_sum = (query.new_empty(shape, dtype=torch.float32) for _ in range(2))
-    if problem.cu_seqlens_q is not None:  # Some rows may belong to no sequence.
-        out.zero_(), row_max.fill_(-math.inf), row_sum.zero_()
+    query, (out, row_max, row_sum) = problem.query, _new_results(problem)
     if row_max.numel() == 0 or count_sequences(problem) == 0:
         return out, row_max, row_sum
 
@@ -73,6 +71,35 @@ def forward(problem: Problem, programs: Programs, gpu: GpuFacts) -> tuple[Tensor
             SUMS_ROUNDED=mends_rounding and not adds_remainders,
             ADDS_REMAINDERS=adds_remainders,
         )
+    return out, row_max, row_sum
+
+
+def tangents_of_results(
+    problem: Problem, out: Tensor, tangents: Tensors, gpu: GpuFacts
+) -> tuple[Tensor, ...]:
+    tangent_out, row_max, row_sum = _new_results(problem)
+    tangent_lse, sequences = torch.zeros_like(row_max), count_sequences(problem)
+    if row_max.numel() > 0 and sequences > 0:
+        results = _results(tangent_out, row_max, row_sum)
+        places = _locate(problem, by_row=(*results, elements(tangent_lse)), by_key=())
+        _launch(
+            tangent,
+            problem,
+            _config(tangent, problem, gpu),
+            lambda c: _cdiv(most_rows(problem), c.rows),
+            sequences * problem.query.shape[1],
+            describe(problem, Programs(), places, gpu),
+            *(describe_tangents(problem, tangents), matrices(out), results, elements(tangent_lse)),
+        )
+    return tangent_out, tangent_lse, row_max, row_sum
+
+
+def _new_results(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    query, shape = problem.query, problem.query.shape[:3]
+    out = empty_in_order_of(query, (*shape, problem.value.shape[3]), problem.result_dtype())
+    row_max, row_sum = (query.new_empty(shape, dtype=torch.float32) for _ in range(2))
+    if problem.cu_seqlens_q is not None:  # Some rows may belong to no sequence.
+        out.zero_(), row_max.fill_(-math.inf), row_sum.zero_()
     return out, row_max, row_sum
 
 

@@ -131,9 +131,14 @@ def _with_alibi(
 ) -> tl.tensor:
     if call.alibi_slopes is not None:
         slopes = tl.load(address(call.alibi_slopes, sequence.number, heads, 0))
-        ahead = (keys - (rows + sequence.shift)).to(tl.float32) - call.window.diagonal
-        scores -= slopes * tl.abs(ahead)
+        scores -= slopes * distances(call, sequence, rows, keys)
     return scores
+
+
+@triton.jit
+def distances(call: Call, sequence: Sequence, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """From the diagonal."""
+    return tl.abs((keys - (rows + sequence.shift)).to(tl.float32) - call.window.diagonal)
 
 
 @triton.jit

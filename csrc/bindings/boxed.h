@@ -42,12 +42,17 @@ void run_kernel(Run run) {
   }
 }
 
+template <size_t kCount>
+void put_results(const std::array<Tensor, kCount>& results, StableIValue* stack) {
+  for (const Tensor& result : results) *stack++ = torch::stable::detail::from(result);
+}
+
 template <class Params, size_t kCount>
 void launch_and_return(void (*launch)(const Params&, int32_t), const Params& params,
                        const Call& call, const std::array<Tensor, kCount>& results,
                        StableIValue* stack) {
   run_kernel([&] { launch(params, call.device_index()); });
-  for (const Tensor& result : results) *stack++ = torch::stable::detail::from(result);
+  put_results(results, stack);
 }
 
 template <const Kernels& kKernels, void (*kLaunch)(const ForwardParams&, int32_t device_index)>

@@ -1,6 +1,7 @@
 #include "bindings/call.h"
 
 #include <cmath>
+#include <utility>
 
 #include "common/sequence.h"
 
@@ -161,27 +162,88 @@ void Call::read_score_options(ForwardParams& params) const {
                    given.bottom_right};
 
   if (given.mask) {
-    const Argument mask("mask", *given.mask, 4, query_);
-    mask.check_dtype({ScalarType::Bool, ScalarType::Float, query_.dtype});
-    const auto size = [&](int dim, int64_t full) { return mask.sizes[dim] == 1 ? 1 : full; };
-    mask.check_shape({size(0, params.sequences), size(1, params.heads), size(2, params.rows),
-                      size(3, params.keys)},
-                     "(batch, heads, rows, keys), or 1 for any of them,");
-    params.mask = mask.view();
+    params.mask =
+        like_mask("mask", *given.mask, params, {ScalarType::Bool, ScalarType::Float, query_.dtype});
   }
-  if (given.alibi_slopes) {
-    const Argument slopes("alibi_slopes", *given.alibi_slopes, 2, query_);
-    slopes.check_dtype({wide_dtype_});
-    slopes.check_shape({slopes.sizes[0] == 1 ? 1 : params.sequences, params.heads},
-                       "(sequences or 1, heads)");
-    params.alibi_slopes = slopes.view();
+  if (given.alibi_slopes)
+    params.alibi_slopes = like_slopes("alibi_slopes", *given.alibi_slopes, params);
+  if (given.sinks) params.sinks = like_sinks("sinks", *given.sinks, params);
+}
+
+TensorView Call::like_mask(const char* name, const Tensor& tensor, const ForwardParams& params,
+                           std::initializer_list<ScalarType> dtypes) const {
+  const Argument mask(name, tensor, 4, query_);
+  mask.check_dtype(dtypes);
+  const auto size = [&](int dim, int64_t full) { return mask.sizes[dim] == 1 ? 1 : full; };
+  mask.check_shape({size(0, params.sequences), size(1, params.heads), size(2, params.rows),
+                    size(3, params.keys)},
+                   "(batch, heads, rows, keys), or 1 for any of them,");
+  return mask.view();
+}
+
+TensorView Call::like_slopes(const char* name, const Tensor& tensor,
+                             const ForwardParams& params) const {
+  const Argument slopes(name, tensor, 2, query_);
+  slopes.check_dtype({wide_dtype_});
+  slopes.check_shape({slopes.sizes[0] == 1 ? 1 : params.sequences, params.heads},
+                     "(sequences or 1, heads)");
+  return slopes.view();
+}
+
+TensorView Call::like_sinks(const char* name, const Tensor& tensor,
+                            const ForwardParams& params) const {
+  const Argument sinks(name, tensor, 1, query_);
+  sinks.check_dtype({wide_dtype_});
+  sinks.check_shape({params.heads}, "(heads,)");
+  return by_head(sinks.view());
+}
+
+TensorView Call::like_input(const char* name, const Tensor& tensor, const Argument& input) const {
+  const Argument argument(name, tensor, 4, query_);
+  argument.check_dtype({query_.dtype, wide_dtype_});
+  argument.check_shape({input.sizes[0], input.sizes[1], input.sizes[2], input.sizes[3]},
+                       "that of its input,");
+  return argument.view();
+}
+
+TensorView Call::like_out(const char* name, const Tensor& tensor,
+                          const ForwardParams& params) const {
+  const Argument argument(name, tensor, 4, query_);
+  argument.check_dtype({query_.dtype, wide_dtype_});
+  argument.check_shape({query_.sizes[0], params.heads, params.rows, params.value_dim},
+                       "(batch, heads, rows, value dim)");
+  return argument.view();
+}
+
+TensorView Call::per_row(const char* name, const Tensor& tensor,
+                         const ForwardParams& params) const {
+  const Argument argument(name, tensor, 3, query_);
+  argument.check_dtype({wide_dtype_});
+  argument.check_shape({query_.sizes[0], params.heads, params.rows}, "(batch, heads, rows)");
+  return argument.view();
+}
+
+Tangents Call::read_tangents(const TangentArguments& given, ForwardParams& params) const {
+  params.may_decode = false;
+  Tangents tangents;
+  if (given.query) tangents.query = like_input("tangent_query", *given.query, query_);
+  if (given.key) tangents.key = like_input("tangent_key", *given.key, key_);
+  if (given.value) tangents.value = like_input("tangent_value", *given.value, value_);
+  if (given.mask) {
+    SDPA_CHECK(arguments_.mask && arguments_.mask->scalar_type() != ScalarType::Bool,
+               "tangent_mask needs a floating-point mask");
+    tangents.mask =
+        like_mask("tangent_mask", *given.mask, params, {ScalarType::Float, query_.dtype});
   }
   if (given.sinks) {
-    const Argument sinks("sinks", *given.sinks, 1, query_);
-    sinks.check_dtype({wide_dtype_});
-    sinks.check_shape({params.heads}, "(heads,)");
-    params.sinks = by_head(sinks.view());
+    SDPA_CHECK(arguments_.sinks, "tangent_sinks needs sinks");
+    tangents.sinks = like_sinks("tangent_sinks", *given.sinks, params);
   }
+  if (given.alibi_slopes) {
+    SDPA_CHECK(arguments_.alibi_slopes, "tangent_alibi_slopes needs alibi_slopes");
+    tangents.alibi_slopes = like_slopes("tangent_alibi_slopes", *given.alibi_slopes, params);
+  }
+  return tangents;
 }
 
 void Call::read_dropout(Dropout& dropout) const {
@@ -218,28 +280,35 @@ std::array<Tensor, 3> Call::allocate_outputs(ForwardParams& params) const {
   return results;
 }
 
+std::array<Tensor, 4> Call::allocate_tangents(const Tensor& out, TangentParams& params) const {
+  const auto [tangent_out, row_max, row_sum] = allocate_outputs(params);
+  params.tangents.out = std::exchange(params.out, like_out("out", out, params));
+  const Tensor tangent_lse =
+      query_.new_contiguous({query_.sizes[0], params.heads, params.rows}, wide_dtype_);
+  params.tangents.lse = writable(tangent_lse, 3, !owns_all_rows_);
+  return {tangent_out, tangent_lse, row_max, row_sum};
+}
+
+std::array<Tensor, 6> Call::allocate_gradients_with_slopes(const GradientArguments& given,
+                                                           BackwardParams& params) const {
+  const auto [query, key, value, mask, sinks] = allocate_gradients(given, params);
+  if (!arguments_.alibi_slopes)
+    return {query, key, value, mask, sinks, query_.new_contiguous({0}, wide_dtype_)};
+  const Tensor slopes =
+      query_.new_contiguous({arguments_.alibi_slopes->size(0), params.heads}, wide_dtype_);
+  params.grad_alibi_slopes = writable(slopes, 2, true);
+  return {query, key, value, mask, sinks, slopes};
+}
+
 std::array<Tensor, 5> Call::allocate_gradients(const GradientArguments& given,
                                                BackwardParams& params) const {
   SDPA_CHECK(!arguments_.cache_index && !arguments_.block_table,
              "attention through cache_index or block_table has no gradient");
-  const auto like_out = [&](const char* name, const Tensor& tensor) {
-    const Argument argument(name, tensor, 4, query_);
-    argument.check_dtype({query_.dtype, wide_dtype_});
-    argument.check_shape({query_.sizes[0], params.heads, params.rows, params.value_dim},
-                         "(batch, heads, rows, value dim)");
-    return argument.view();
-  };
-  const auto per_row = [&](const char* name, const Tensor& tensor) {
-    const Argument argument(name, tensor, 3, query_);
-    argument.check_dtype({wide_dtype_});
-    argument.check_shape({query_.sizes[0], params.heads, params.rows}, "(batch, heads, rows)");
-    return argument.view();
-  };
-  params.grad_out = like_out("grad_out", given.grad_out);
-  params.out = like_out("out", given.out);
-  params.row_max = per_row("row_max", given.row_max);
-  params.row_sum = per_row("row_sum", given.row_sum);
-  if (given.grad_lse) params.grad_lse = per_row("grad_lse", *given.grad_lse);
+  params.grad_out = like_out("grad_out", given.grad_out, params);
+  params.out = like_out("out", given.out, params);
+  params.row_max = per_row("row_max", given.row_max, params);
+  params.row_sum = per_row("row_sum", given.row_sum, params);
+  if (given.grad_lse) params.grad_lse = per_row("grad_lse", *given.grad_lse, params);
   params.deterministic = arguments_.deterministic;
 
   const auto mask_gradient = [&] {

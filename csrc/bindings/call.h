@@ -22,6 +22,11 @@ struct GradientArguments {
   bool needs_mask_grad;
 };
 
+// In the order of options.DIFFERENTIABLE.
+struct TangentArguments {
+  OptionalTensor query, key, value, mask, sinks, alibi_slopes;
+};
+
 class Call {
  public:
   // Checks the arguments and fills in all of `params` but the results.
@@ -32,6 +37,16 @@ class Call {
   std::array<Tensor, 3> allocate_outputs(ForwardParams& params) const;
   std::array<Tensor, 5> allocate_gradients(const GradientArguments& given,
                                            BackwardParams& params) const;
+  std::array<Tensor, 6> allocate_gradients_with_slopes(const GradientArguments& given,
+                                                       BackwardParams& params) const;
+  std::array<Tensor, 4> allocate_tangents(const Tensor& out, TangentParams& params) const;
+
+  // Those of the inputs. It also keeps the call off the decode kernels, which take none.
+  Tangents read_tangents(const TangentArguments& given, ForwardParams& params) const;
+
+  // These check a tensor that is shaped like the output, or like the LSE.
+  TensorView like_out(const char* name, const Tensor& tensor, const ForwardParams& params) const;
+  TensorView per_row(const char* name, const Tensor& tensor, const ForwardParams& params) const;
 
   int32_t device_index() const { return query_.device_index; }
 
@@ -40,6 +55,12 @@ class Call {
   void read_sequences(ForwardParams& params);
   void read_score_options(ForwardParams& params) const;
   void read_dropout(Dropout& dropout) const;
+
+  TensorView like_input(const char* name, const Tensor& tensor, const Argument& input) const;
+  TensorView like_mask(const char* name, const Tensor& tensor, const ForwardParams& params,
+                       std::initializer_list<ScalarType> dtypes) const;
+  TensorView like_slopes(const char* name, const Tensor& tensor, const ForwardParams& params) const;
+  TensorView like_sinks(const char* name, const Tensor& tensor, const ForwardParams& params) const;
 
   const AttentionArguments& arguments_;
   Argument query_, key_, value_;

@@ -88,6 +88,7 @@ struct ForwardParams {
   double softcap = 0;
   int64_t num_splits = 0;
   bool for_backward = false;
+  bool may_decode = true;                     // The passes over tangents have tiled kernels only.
   const cpu::Functions* functions = nullptr;  // A score function or a block mask.
 
   SDPA_HOST_DEVICE int64_t key_head(int64_t head) const { return head / (heads / key_heads); }
@@ -97,9 +98,27 @@ struct ForwardParams {
 struct BackwardParams : ForwardParams {
   TensorView grad_out, grad_lse;
   TensorView grad_query, grad_key, grad_value;
-  TensorView grad_mask, grad_sinks;     // Zero on entry, in the accumulation type; may be null.
+  // Zero on entry, in the accumulation type; may be null.
+  TensorView grad_mask, grad_sinks, grad_alibi_slopes;
   bool key_gradients_are_zero = false;  // On entry, so unseen keys need not be written.
   bool deterministic = false;
+};
+
+// A direction in which the inputs move, and how the results then move. A null input is zero.
+struct Tangents {
+  TensorView query, key, value, mask, sinks, alibi_slopes;
+  TensorView out, lse;
+};
+
+// It reads `out`, and writes row_max, row_sum and the results' tangents.
+struct TangentParams : ForwardParams {
+  Tangents tangents;
+};
+
+// What it writes in place of each gradient is that gradient's tangent.
+struct BackwardTangentParams : BackwardParams {
+  Tangents tangents;
+  TensorView tangent_grad_out, tangent_grad_lse;
 };
 
 }  // namespace sdpa

@@ -32,4 +32,7 @@ struct CellBand {
   }
 };
 
+inline constexpr Cell kMixedCell = Cell::kMixed;
+inline constexpr CellBand kAllMixed{&kMixedCell, 0, 0};
+
 }  // namespace sdpa::cpu

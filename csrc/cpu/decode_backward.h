@@ -27,7 +27,7 @@ class DecodeBackwardWorker {
         grad_query_(group_.capacity(), larger(params.key_dim, params.value_dim)),
         weights_(score_buffer()),
         grad_scores_(score_buffer()),
-        cap_slopes_(params.softcap != 0 ? score_buffer() : Buffer<Real>()),
+        squashed_(params.softcap != 0 ? score_buffer() : Buffer<Real>()),
         memo_(keeps_memo(params) ? score_buffer() : Buffer<Real>()),
         key_gradients_(group_.most_keys(), larger(params.key_dim, params.value_dim)),
         terms_(group_.capacity()),
@@ -88,11 +88,12 @@ class DecodeBackwardWorker {
   void absorb(const Keys& keys, const Keys& values, Range range) {
     const int64_t rows = group_.rows;
     dot<Real>(weights_, queries_, rows, keys);
-    group_.adjust(weights_, range, {cap_slopes_, memo_});
+    group_.adjust(weights_, range, {squashed_, memo_});
     dot<Real>(grad_scores_, grad_out_, rows, values);
     differentiate_softmax(range.size());
     if (params_.grad_mask) add_to_mask_gradient(range);
     if (params_.functions) group_.differentiate_function(grad_scores_, memo_, range);
+    if (shared_.slope_terms) add_to_slope_terms(range);
     if (params_.softcap != 0) differentiate_softcap(range.size());
 
     sum_over_keys<Real>(grad_query_, grad_scores_, ones_.data(), rows, keys);
@@ -116,7 +117,7 @@ class DecodeBackwardWorker {
     for (int64_t row = 0; row < group_.rows; ++row) {
       for (int64_t key = 0; key < keys; key += kLanes<Real>) {
         store(grad_scores_[row] + key,
-              load(grad_scores_[row] + key) * load(cap_slopes_[row] + key));
+              load(grad_scores_[row] + key) * Softcap::slope(load(squashed_[row] + key)));
       }
     }
   }
@@ -136,6 +137,18 @@ class DecodeBackwardWorker {
           store_some(place, load_some<Real>(place, 1, count) + terms, count);
         }
       }
+    });
+  }
+
+  void add_to_slope_terms(Range keys) const {
+    group_.for_each_row([&](int64_t folded, int64_t head, int64_t row) {
+      const int64_t corner = keys.begin - (row + group_.sequence.diagonal);
+      Vector<Real> sum{};
+      for (int64_t key = 0; key < keys.size(); key += kLanes<Real>) {
+        sum += Alibi::distances<Real>(corner + key) *
+               load_some<Real>(grad_scores_[folded] + key, 1, keys.size() - key);
+      }
+      group_.statistic(shared_.slope_terms, head, row) -= sum_lanes(sum);
     });
   }
 
@@ -189,8 +202,8 @@ class DecodeBackwardWorker {
   const SharedSums<Real>& shared_;
   RowGroup<Real> group_;
   Buffer<Real> queries_, grad_out_, grad_query_;  // folded rows x dim; the queries are scaled
-  Buffer<Real> weights_, grad_scores_, cap_slopes_, memo_;  // folded rows x keys
-  Buffer<Real> key_gradients_;                              // A step's dK or dV, on its way out.
+  Buffer<Real> weights_, grad_scores_, squashed_, memo_;  // folded rows x keys
+  Buffer<Real> key_gradients_;                            // A step's dK or dV, on its way out.
   std::vector<RowTerms> terms_;
   std::vector<Real> ones_;
 };
@@ -205,7 +218,7 @@ void decode_backward(const BackwardParams& params, const ThreadPool& pool) {
     workers[worker].differentiate(plan.units[item]);
   });
   for (const auto& worker : workers) worker.functions().hand_in_sums();
-  if (params.sinks) shared.add_sink_gradients(params, plan);
+  shared.add_up_row_terms(params, plan);
 }
 
 }  // namespace sdpa::cpu::SDPA_ISA

@@ -58,4 +58,20 @@ SDPA_INLINE void for_each_dropout_factor(const Dropout& dropout, const Sequence&
   }
 }
 
+// The same with or without dropout, where every factor is the constant 1. Its last argument is
+// keep_scale.
+template <class Real, class Visit>
+SDPA_INLINE void for_each_weight(const Dropout& dropout, const Sequence& sequence,
+                                 const Patch& patch, Visit visit) {
+  if (!dropout.seed) {
+    return for_each_vector<Real>(
+        patch, [&](int64_t key, int64_t lane) { visit(key, lane, splat(Real{1}), Real{1}); });
+  }
+  for_each_dropout_factor<Real>(
+      dropout, sequence, patch,
+      [&, keep_scale = Real(dropout.keep_scale)](int64_t key, int64_t lane, Vector<Real> kept) {
+        visit(key, lane, kept, keep_scale);
+      });
+}
+
 }  // namespace sdpa::cpu::SDPA_ISA

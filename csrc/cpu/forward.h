@@ -128,12 +128,8 @@ class ForwardWorker {
     }
     unpack_transposed<Real>(query_tile.rows_in(params_.out, sequence_, params_.value_dim),
                             query_tile.output, normalizers);
-    const auto save = [&](const Real* statistic, const TensorView& tensor) {
-      std::copy_n(statistic, query_tile.rows.size(),
-                  query_tile.rows_in(tensor, sequence_, 1).template as<Real>().data);
-    };
-    save(query_tile.row_max, params_.row_max);
-    save(query_tile.row_sum, params_.row_sum);
+    query_tile.save_numbers(params_.row_max, sequence_, query_tile.row_max);
+    query_tile.save_numbers(params_.row_sum, sequence_, query_tile.row_sum);
   }
 
   void look_ahead(const QueryBlock& block, const QueryBlock* upcoming) {

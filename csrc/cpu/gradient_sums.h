@@ -4,6 +4,7 @@
 #include "cpu/patch.h"
 #include "cpu/prefetcher.h"
 #include "cpu/schedule.h"
+#include "cpu/scores.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 
@@ -14,10 +15,13 @@ class SharedSums {
  public:
   SharedSums(const BackwardParams& params, const BackwardPlan& plan) {
     const int64_t batch = params.tables.cu_seqlens_q ? 1 : params.sequences;
-    if (params.sinks) {
-      Buffer<Real>& terms = storage_[0] = Buffer<Real>(batch * params.heads, params.rows);
-      sink_terms = {terms.data, kDtype, params.heads * terms.stride, terms.stride, 1, 1};
-    }
+    const auto for_rows = [&](Buffer<Real>& terms) {
+      terms = Buffer<Real>(batch * params.heads, params.rows);
+      std::fill(terms[0], terms[batch * params.heads], Real{0});
+      return TensorView{terms.data, kDtype, params.heads * terms.stride, terms.stride, 1, 1};
+    };
+    if (params.grad_sinks) sink_terms = for_rows(storage_[0]);
+    if (params.grad_alibi_slopes) slope_terms = for_rows(storage_[4]);
     if (plan.parts == 1) return;
     // A query tile's sums are packed before use, so any layout will do for them.
     grad_query = params.grad_query.dtype == kDtype
@@ -41,27 +45,34 @@ class SharedSums {
     return {storage.data, kDtype, heads * head_stride, head_stride, storage.stride, 1};
   }
 
+  void add_up_row_terms(const BackwardParams& params, const BackwardPlan& plan) const {
+    if (sink_terms) add_up(sink_terms, params.grad_sinks, params, plan);
+    if (slope_terms) add_up(slope_terms, params.grad_alibi_slopes, params, plan);
+  }
+
+  TensorView grad_query, grad_key, grad_value;
+  TensorView sink_terms, slope_terms;  // Each row's share of its head's gradient.
+
+ private:
+  static constexpr Dtype kDtype = std::is_same_v<Real, float> ? Dtype::kFloat32 : Dtype::kFloat64;
+
   // Of the plan's own sequences: another kernel may have others.
-  void add_sink_gradients(const BackwardParams& params, const BackwardPlan& plan) const {
+  static void add_up(const TensorView& terms, const TensorView& gradient,
+                     const BackwardParams& params, const BackwardPlan& plan) {
     for (int64_t head = 0; head < params.heads; ++head) {
       double sum = 0;
       for (int64_t index = 0; index < params.sequences; ++index) {
         const Sequence sequence(params, index);
         if (is_decoded(params, sequence) != plan.decodes) continue;
-        const Real* terms = sink_terms.at<Real>(sequence.query_batch, head, sequence.first_row);
-        for (int64_t row = 0; row < sequence.rows; ++row) sum += terms[row];
+        const Real* rows = terms.at<Real>(sequence.query_batch, head, sequence.first_row);
+        for (int64_t row = 0; row < sequence.rows; ++row) sum += rows[row];
+        if (gradient.batch_stride != 0) *gradient.at<Real>(index, head) += std::exchange(sum, 0);
       }
-      *params.grad_sinks.at<Real>(0, head) += sum;
+      *gradient.at<Real>(0, head) += sum;
     }
   }
 
-  TensorView grad_query, grad_key, grad_value;
-  TensorView sink_terms;  // Each row's share of its sink's gradient.
-
- private:
-  static constexpr Dtype kDtype = std::is_same_v<Real, float> ? Dtype::kFloat32 : Dtype::kFloat64;
-
-  Buffer<Real> storage_[4];
+  Buffer<Real> storage_[5];
 };
 
 // dK and dV of the family of heads at hand. With one round they live in the worker's own memory,
@@ -181,6 +192,22 @@ void add_to_mask_gradient(const TensorView& gradient, Matrix<Real> grad_scores,
       }
     }
   });
+}
+
+// Adds a patch of dS to its rows' shares of their ALiBi slope's gradient.
+template <class Real>
+void add_to_slope_terms(const TensorView& terms, Matrix<Real> grad_scores, const Sequence& sequence,
+                        const Patch& patch) {
+  Real* sums = query_rows(terms, sequence, patch.head, patch.rows, 1).as<Real>().data;
+  const int64_t corner = patch.rows.begin + sequence.diagonal - patch.keys.begin;
+  for (int64_t lane = 0; lane < patch.rows.size(); lane += kLanes<Real>) {
+    Vector<Real> sum{};
+    for (int64_t key = 0; key < patch.keys.size(); ++key) {
+      sum += Alibi::distances<Real>(corner + lane - key) * load(grad_scores[key] + lane);
+    }
+    const int64_t rows = patch.rows.size() - lane;
+    store_some(sums + lane, load_some<Real>(sums + lane, 1, rows) - sum, rows);
+  }
 }
 
 }  // namespace sdpa::cpu::SDPA_ISA

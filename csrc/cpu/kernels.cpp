@@ -53,6 +53,15 @@ void run_backward(const BackwardParams& params, const ThreadPool& pool) {
   if (kinds.tiled) tiled_kernels(params, params.grad_query.dtype).backward(params, pool);
 }
 
+void run_tangent(const TangentParams& params, const ThreadPool& pool) {
+  if (kinds_of_sequences(params).tiled) kernels_for(params.query.dtype).tangent(params, pool);
+}
+
+void run_backward_tangent(const BackwardTangentParams& params, const ThreadPool& pool) {
+  if (kinds_of_sequences<BackwardParams>(params).tiled)
+    kernels_for(params.query.dtype).backward_tangent(params, pool);
+}
+
 std::unique_ptr<Interpreter> make_interpreter(const Routine& routine) {
   return selection().load()->interpreter(routine);
 }

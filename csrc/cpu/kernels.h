@@ -14,6 +14,9 @@ namespace sdpa::cpu {
 // written.
 void run_forward(const ForwardParams& params, const ThreadPool& pool);
 void run_backward(const BackwardParams& params, const ThreadPool& pool);
+// These two take no functions, and `may_decode` must be false.
+void run_tangent(const TangentParams& params, const ThreadPool& pool);
+void run_backward_tangent(const BackwardTangentParams& params, const ThreadPool& pool);
 
 // The instruction sets that this CPU has, best first. The best is selected at first.
 std::vector<const char*> supported_isas();
@@ -27,6 +30,8 @@ struct Kernels {
   void (*decode)(const ForwardParams&, const ThreadPool&);
   void (*backward)(const BackwardParams&, const ThreadPool&);
   void (*decode_backward)(const BackwardParams&, const ThreadPool&);
+  void (*tangent)(const TangentParams&, const ThreadPool&);
+  void (*backward_tangent)(const BackwardTangentParams&, const ThreadPool&);
 };
 
 struct Isa {

@@ -36,21 +36,23 @@ struct PatchScores {
 
   template <class Adjust>
   SDPA_INLINE void update(Adjust adjust) const {
-    const Matrix<Real> values = scores, slopes = kept.cap_slopes;
+    const Matrix<Real> values = scores, squashed = kept.squashed;
     const int64_t corner = patch.rows.begin + sequence.diagonal - patch.keys.begin;
     for_each_vector<Real>(patch, [=](int64_t key, int64_t lane) {
-      const ScorePlace<Real> place{corner + lane - key, slopes.data, key * slopes.stride + lane};
+      const ScorePlace<Real> place{corner + lane - key, squashed.data,
+                                   key * squashed.stride + lane};
       store(values[key] + lane, adjust(load(values[key] + lane), place));
     });
   }
 
+  // The map says nothing of the zeros in a mask's tangent.
   template <class Element, class Adjust>
-  void update_with(const TensorView& mask, Adjust adjust) const {
+  void update_with(const TensorView& mask, Adjust adjust, bool is_mapped = true) const {
     for (int64_t lane = 0; lane < patch.rows.size(); lane += kLanes<Real>) {
       const int64_t row = patch.rows.begin + lane, rows = patch.rows.end - row;
       const Matrix<Element> biases{mask.at<Element>(sequence.index, patch.head, row),
                                    mask.row_stride};
-      const CellBand cells = map.band(sequence.index, patch.head, row);
+      const CellBand cells = is_mapped ? map.band(sequence.index, patch.head, row) : kAllMixed;
       if (mask.column_stride != 0) {
         update_by_squares(scores.from(0, lane), biases, mask.column_stride, rows, cells, adjust);
       } else if (cells[0] != Cell::kClear) {

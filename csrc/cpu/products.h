@@ -77,14 +77,32 @@ class Products {
   }
 
   void dot(Matrix<Real> result, const Keys& keys, const Rows& rows, const Patch& patch,
-           int64_t stretch = kStretch) {
+           int64_t stretch = kStretch, bool adds = false) {
     for (int64_t d = 0; d == 0 || d < keys.dim; d += stretch) {
       multiply<Left::kRowMajor, Real, Real>(
           {result, keys.of(patch).from(0, d), rows.transposed.from(d, patch.first_lane()),
            patch.keys.size(), patch.rows.size(), smaller(stretch, keys.dim - d),
-           d == 0 ? Update<Real>::overwrite() : Update<Real>::add()},
+           d == 0 && !adds ? Update<Real>::overwrite() : Update<Real>::add()},
           prefetcher);
     }
+  }
+
+  // A term of the product rule. It is zero if its tangent is null.
+  struct Term {
+    const TensorView& tangent;
+    const Keys& keys;
+    const Rows& rows;
+  };
+
+  void dot_sum(Matrix<Real> result, const Patch& patch, std::initializer_list<Term> terms) {
+    bool has_begun = false;
+    for (const Term& term : terms) {
+      if (term.tangent)
+        dot(result, term.keys, term.rows, patch, kStretch, std::exchange(has_begun, true));
+    }
+    if (has_begun) return;
+    for_each_vector<Real>(
+        patch, [=](int64_t key, int64_t lane) { store(result[key] + lane, Vector<Real>{}); });
   }
 
   // Each row's earlier sum is first multiplied by its `rescale`, if given.

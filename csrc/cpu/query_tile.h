@@ -3,6 +3,7 @@
 
 #include "cpu/products.h"
 #include "cpu/schedule.h"
+#include "cpu/softmax.h"
 
 namespace sdpa::cpu::SDPA_ISA {
 
@@ -15,6 +16,17 @@ struct QueryTile : TilePlace {
 
   TensorRows rows_in(const TensorView& tensor, const Sequence& sequence, int64_t columns) const {
     return query_rows(tensor, sequence, head, rows, columns);
+  }
+
+  // A vector of rows, of a tensor that has one number for each.
+  Vector<Real> load_numbers(const TensorView& tensor, const Sequence& sequence,
+                            int64_t lane) const {
+    const Matrix<Real> numbers = rows_in(tensor, sequence, 1).template as<Real>();
+    return load_some<Real>(numbers[lane], numbers.stride, rows.size() - lane);
+  }
+
+  void save_numbers(const TensorView& tensor, const Sequence& sequence, const Real* numbers) const {
+    std::copy_n(numbers, rows.size(), rows_in(tensor, sequence, 1).template as<Real>().data);
   }
 
   typename Products<Operand>::Rows queries;
@@ -68,6 +80,13 @@ class KeyTile {
   template <int64_t kPatchRows, class Tile, class Visit>
   void sweep(TileSpan<Tile> tiles, const Sequence& sequence, Part part, Products<Operand>& products,
              Visit visit) {
+    sweep<kPatchRows>(tiles, sequence, part, products, visit, [](Range, int64_t) {});
+  }
+
+  // The same, with pack_more(keys, the block's rows) before each key tile's patches.
+  template <int64_t kPatchRows, class Tile, class Visit, class PackMore>
+  void sweep(TileSpan<Tile> tiles, const Sequence& sequence, Part part, Products<Operand>& products,
+             Visit visit, PackMore pack_more) {
     const int64_t head = tiles.first->head;
     Range reach;
     int64_t block_rows = 0;
@@ -92,6 +111,7 @@ class KeyTile {
     for (Range key_tile = next_keys(reach.begin / kKeyTile * kKeyTile); !key_tile.empty();) {
       products.pack(keys, key_rows(params_, sequence, head, key_tile), block_rows);
       products.pack(values, value_rows(params_, sequence, head, key_tile), block_rows);
+      pack_more(key_tile, block_rows);
       const Range upcoming = next_keys(key_tile.end);
       request(products.prefetcher, sequence, head, upcoming);
       for (Tile& tile : tiles) {

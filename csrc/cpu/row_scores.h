@@ -22,11 +22,11 @@ struct RowScores {
 
   template <class Adjust>
   SDPA_INLINE void update(Adjust adjust) const {
-    const Matrix<Real> slopes = kept.cap_slopes;
+    const Matrix<Real> squashed = kept.squashed;
     for (int64_t row = 0; row < sequence.rows; ++row) {
-      const int64_t position = row + sequence.diagonal, origin = row * slopes.stride - keys.begin;
+      const int64_t position = row + sequence.diagonal, origin = row * squashed.stride - keys.begin;
       update_row(row, [=](Vector<Real> score, int64_t key) {
-        return adjust(score, ScorePlace<Real>{key - position, slopes.data, origin + key});
+        return adjust(score, ScorePlace<Real>{key - position, squashed.data, origin + key});
       });
     }
   }

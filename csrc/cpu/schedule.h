@@ -31,7 +31,8 @@ inline bool has_few_rows(const ForwardParams& params, int64_t rows) {
 inline bool is_decoded(const ForwardParams& params, const Sequence& sequence, bool is_backward) {
   // Decode's backward writes each gradient once, so only one group may read a key or a value.
   const bool suits_backward = !is_backward || params.key_heads == params.value_heads;
-  return has_few_rows(params, sequence.rows) && !params.dropout.seed && suits_backward;
+  return params.may_decode && has_few_rows(params, sequence.rows) && !params.dropout.seed &&
+         suits_backward;
 }
 inline bool is_decoded(const ForwardParams& params, const Sequence& sequence) {
   return is_decoded(params, sequence, params.for_backward);

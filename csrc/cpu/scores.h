@@ -15,15 +15,15 @@
 
 namespace sdpa::cpu::SDPA_ISA {
 
-// What backward keeps of the steps, laid out like the scores.
+// What a derivative keeps of the steps, laid out like the scores.
 template <class Real>
 struct Kept {
-  Matrix<Real> cap_slopes;
-  Matrix<Real> memo;  // Of the score function: see BackwardRoutines.
+  Matrix<Real> squashed;  // The softcap's tanh.
+  Matrix<Real> memo;      // Of the score function: see BackwardRoutines.
 
   Kept from(int64_t line) const {
     const auto rest = [=](Matrix<Real> all) { return all.data ? all.from(line) : all; };
-    return {rest(cap_slopes), rest(memo)};
+    return {rest(squashed), rest(memo)};
   }
 };
 
@@ -33,18 +33,23 @@ inline bool keeps_memo(const ForwardParams& params) {
 
 template <class Real>
 struct ScorePlace {
-  int64_t distance;            // Lane i lies abs(distance + i) from the diagonal.
-  Real* cap_slopes = nullptr;  // If backward wants the softcap's derivative,
-  int64_t offset = 0;          // it goes this far into them.
+  int64_t distance;          // Lane i lies abs(distance + i) from the diagonal.
+  Real* squashed = nullptr;  // If a derivative wants the softcap's tanh,
+  int64_t offset = 0;        // it goes this far into them.
 };
 
 struct Softcap {
+  template <class Reals>
+  static SDPA_INLINE Reals slope(Reals squashed) {
+    return 1 - squashed * squashed;
+  }
+
   template <class Scores, class Real = typename Scores::Real>
   static SDPA_INLINE void apply(const ForwardParams& params, const Scores& scores) {
     const Real cap = params.softcap, inverse_cap = 1 / params.softcap;
     scores.update([=](Vector<Real> score, ScorePlace<Real> place) {
       const Vector<Real> squashed = tanh(score * inverse_cap);
-      if (place.cap_slopes) store(place.cap_slopes + place.offset, 1 - squashed * squashed);
+      if (place.squashed) store(place.squashed + place.offset, squashed);
       return cap * squashed;
     });
   }
@@ -53,10 +58,20 @@ struct Softcap {
 struct Alibi {
   template <class Scores, class Real = typename Scores::Real>
   static SDPA_INLINE void apply(const ForwardParams& params, const Scores& scores) {
-    const Real slope = *params.alibi_slopes.at<Real>(scores.sequence.index, scores.head());
+    add(params.alibi_slopes, scores);
+  }
+
+  template <class Scores, class Real = typename Scores::Real>
+  static SDPA_INLINE void add(const TensorView& slopes, const Scores& scores) {
+    const Real slope = *slopes.at<Real>(scores.sequence.index, scores.head());
     scores.update([=](Vector<Real> score, ScorePlace<Real> place) {
-      return score - slope * abs(lane_numbers<Real>() + Real(place.distance));
+      return score - slope * distances<Real>(place.distance);
     });
+  }
+
+  template <class Real>
+  static SDPA_INLINE Vector<Real> distances(int64_t of_first_lane) {
+    return abs(lane_numbers<Real>() + Real(of_first_lane));
   }
 };
 

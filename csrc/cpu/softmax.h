@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/params.h"
-#include "cpu/buffer.h"
+#include "cpu/panels.h"
 #include "cpu/simd/math.h"
 
 namespace sdpa::cpu::SDPA_ISA {
@@ -22,6 +22,25 @@ template <class Reals>
 SDPA_INLINE Reals inverse_sum(Reals row_sum) {
   return row_sum == 0 ? Reals{} : 1 / row_sum;
 }
+
+// Turns a panel's scores into weights, once its rows' maxima and sums are final.
+template <class Real>
+class FinalSoftmax {
+ public:
+  SDPA_INLINE FinalSoftmax(const Real* row_max, const Real* row_sum, int64_t rows) {
+    for (int64_t row = 0; row < rows; row += kLanes<Real>) {
+      store(shift_ + row, exponent_shift(load(row_max + row)));
+      store(normalizer_ + row, inverse_sum(load(row_sum + row)));
+    }
+  }
+
+  SDPA_INLINE Vector<Real> weigh(Vector<Real> scores, int64_t row) const {
+    return exp(scores - load(shift_ + row)) * load(normalizer_ + row);
+  }
+
+ private:
+  alignas(kCacheLine) Real shift_[kPanelRows<Real>], normalizer_[kPanelRows<Real>];
+};
 
 // A row starts out having seen its head's sink, if there is one.
 template <class Real>

@@ -28,7 +28,15 @@ AMX = Isa("amx", "x86_64", (*AVX512_BF16.features, "amx-tile", "amx-bf16"), AVX5
 # Best first. Each has all the features of those after it on the same machine.
 ISAS = (AMX, AVX512_BF16, AVX512, AVX2, Isa("neon", "aarch64"), Isa("portable"))
 
-CPU_PASSES = ("forward", "decode", "backward", "decode_backward")
+# With their parameters, in the order of the struct `Kernels`.
+CPU_PASSES = {
+    "forward": "ForwardParams",
+    "decode": "ForwardParams",
+    "backward": "BackwardParams",
+    "decode_backward": "BackwardParams",
+    "tangent": "TangentParams",
+    "backward_tangent": "BackwardTangentParams",
+}
 
 
 @dataclass(frozen=True)
@@ -43,12 +51,12 @@ class CpuVariant:
 
     @property
     def params(self) -> str:
-        return "BackwardParams" if self.pass_name.endswith("backward") else "ForwardParams"
+        return CPU_PASSES[self.pass_name]
 
 
 def cpu_variant(isa: Isa, pass_name: str, dtype: Dtype) -> CpuVariant:
     """The kernel that serves a pass in a dtype."""
-    if isa.base and dtype is BFLOAT16 and not pass_name.startswith("decode"):
+    if isa.base and dtype is BFLOAT16 and pass_name in ("forward", "backward"):
         return CpuVariant(isa, pass_name, dtype.element)
     # These widen as they read, so one serves several dtypes.
     return CpuVariant(isa.base or isa, pass_name, dtype.accumulator)

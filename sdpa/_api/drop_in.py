@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
 from sdpa._api.dense import is_causal_bias
+from sdpa._compat.modes import is_transformed
 from sdpa._compat.operators import reshape_fresh
 from sdpa._core.broadcasts import snapshot
 from sdpa._core.checks import as_number, check_tensors, check_ungrouped_heads
@@ -88,13 +89,15 @@ class TorchCall:
         Our backward reads the inputs and the output. So does PyTorch's where it fuses a call, but
         elsewhere it keeps copies.
         """
-        if not self.plan.folded.problem.needs_grad():
+        # A transform's tensors do not show whether an outer level needs their gradients.
+        may_need_grad = torch.is_grad_enabled() and is_transformed(self._given)
+        if not (may_need_grad or self.plan.folded.problem.needs_grad()):
             out = self.run()
             # PyTorch's result is no view, so it may be detached or changed in place in any mode.
             return out if self._has_operator_layout() else reshape_fresh(out, out.shape)
         is_fused = self._has_operator_layout() and self._surely_fuses()
         out = self.run(partial(self._run_on_snapshots, is_fused))
-        return out if is_fused or out.dim() != 4 else out.clone()
+        return out.clone() if may_need_grad or (out.dim() == 4 and not is_fused) else out
 
     def _run_on_snapshots(self, is_fused: bool, problem: Problem) -> Result:
         if not is_fused:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sdpa._compat.autograd import autograd_inside_kernel
+from sdpa._compat.autograd import private_autograd
 from sdpa._core.formula import reference_attention
 from sdpa._core.options import OPTIONS
 from sdpa._core.problem import Problem, Result
@@ -69,7 +69,7 @@ class Backend(ABC):
         """
         dtype = upstream.row_max.dtype
         names = ["query", "key", "value", "mask"] if needs_mask_grad else ["query", "key", "value"]
-        with autograd_inside_kernel(), torch.enable_grad():
+        with private_autograd():
             leaves = {n: getattr(problem, n).detach().to(dtype).requires_grad_() for n in names}
             out, lse = reference_attention(replace(problem, **leaves))
             with torch.no_grad():

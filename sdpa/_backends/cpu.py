@@ -11,7 +11,8 @@ from sdpa._backends.pytorch import fuses_on_cpu
 from sdpa._compat.operators import has_float16_tiles
 from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, WINDOW
 from sdpa._core.problem import Problem
-from sdpa._ops.pair import OperatorPair
+from sdpa._core.transforms import outgrows_backward
+from sdpa._ops.pair import OperatorPair, OtherDerivatives
 from sdpa._ops.registration import register_flex_operators, register_kernel_operators
 
 _OPTIONS = (
@@ -35,7 +36,7 @@ class CpuBackend(KernelBackend):
     def limit(self, problem: Problem, is_forced: bool) -> str | None:
         reason, dtype = KernelBackend.limit(self, problem, is_forced), problem.query.dtype
         may_leave = reason is None and dtype in self.left_to_torch and not is_forced
-        if may_leave and fuses_on_cpu(problem):
+        if may_leave and fuses_on_cpu(problem) and not outgrows_backward(problem):
             return f"leaves this call to PyTorch's AMX kernel for {dtype}"
         return reason
 
@@ -66,6 +67,7 @@ def select_isa() -> None:
 
 
 select_isa()
-CPU = CpuBackend("cpu", register_kernel_operators("sdpa", "attention"))
+CPU = CpuBackend("cpu", register_kernel_operators("sdpa", "attention", *OtherDerivatives._fields))
+CPU.operators.others_need_cpu = True
 CPU.flex_operators = register_flex_operators("sdpa", "flex")
 CPU.left_to_torch = dtypes_left_to_torch()

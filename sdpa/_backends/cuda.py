@@ -10,9 +10,11 @@ import torch
 from sdpa._backends.cpu import CPU
 from sdpa._backends.gpu.backend import GpuBackend, why_too_long
 from sdpa._backends.triton import why_no_triton
+from sdpa._compat.modes import may_have_tangents
 from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, WINDOW
 from sdpa._core.problem import Problem
+from sdpa._core.transforms import outgrows_backward
 from sdpa._ops.pair import OperatorPair
 
 _OLDEST = 80
@@ -78,6 +80,8 @@ class CudaBackend(GpuBackend):
         has_cache = any(table is not None for table in tables)
         if has_cache and self.pads(problem) and not why_no_triton():
             return "would copy the whole cache to pad its head dim, which Triton reads in place"
+        if may_have_tangents() and outgrows_backward(problem) and not why_no_triton():
+            return "has no kernel for tangents, which Triton has"
         return GpuBackend.why_leave(self, gpu, problem)
 
 

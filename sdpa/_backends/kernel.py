@@ -51,11 +51,7 @@ class KernelBackend(Backend):
             for tensor in (problem.query, problem.key, problem.value, *problem.functions.tensors()):
                 if not (tensor is None or type(tensor) in PLAIN_TYPES):
                     return f"takes no tensor subclass with functions, got {type(tensor).__name__}"
-        slopes = problem.alibi_slopes
-        if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
-            return "has no gradient for alibi_slopes"
-        is_indirect = problem.block_table is not None or problem.cache_index is not None
-        if is_indirect and problem.needs_grad():
+        if problem.is_indirect() and problem.needs_grad():
             return "has no gradients with block_table or cache_index"
         if self.head_dims is not None:
             dim = max(problem.key.shape[3], problem.value.shape[3])
@@ -82,13 +78,16 @@ class KernelBackend(Backend):
         grads = [grad[..., : tensor.shape[3]] for grad, tensor in zip(grads, inputs, strict=True)]
         return [*grads, grad_mask] if needs_mask_grad else grads
 
+    def operators_for(self, problem: Problem) -> OperatorPair:
+        return self.operators if problem.functions is None else self.flex_operators
+
     def pads(self, problem: Problem) -> bool:
         return self._padded_dims(problem) != [problem.key.shape[3], problem.value.shape[3]]
 
     def _call(self, problem: Problem) -> tuple[Tensor, ...]:
         if problem.dropout_p:
             ensure_seed(problem)
-        operators = self.operators if problem.functions is None else self.flex_operators
+        operators = self.operators_for(problem)
         if self.head_dims is None or not self.pads(problem):
             return call_forward(operators, problem)
         out, row_max, row_sum = call_forward(operators, self._padded(problem))

@@ -14,15 +14,17 @@ from sdpa._core.options import (
     DROPOUT,
     HINTS,
     SEQUENCES,
+    TANGENT_ONLY,
     WINDOW,
     backward_schema,
     flex_backward_schema,
     flex_forward_schema,
     forward_schema,
+    tangent_schema,
 )
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Upstream
-from sdpa._ops.checks import check_backward, check_forward, check_functions
+from sdpa._ops.checks import check_backward, check_forward, check_functions, check_tangent
 from sdpa._ops.pair import split_backward_inputs, split_flex_backward_inputs
 from sdpa._ops.registration import register_flex_operators, register_kernel_operators
 
@@ -74,6 +76,16 @@ def _backward(*inputs: Any) -> tuple[Tensor, ...]:
     return _launch_backward(*split_backward_inputs(inputs))
 
 
+def _tangent(*inputs: Any) -> tuple[Tensor, ...]:
+    (out, *tangents), problem = inputs[: len(TANGENT_ONLY)], Problem(*inputs[len(TANGENT_ONLY) :])
+    check_tangent(problem, out, tangents)
+    gpu = _gpu_for(problem)
+    from sdpa._kernels import launch
+
+    with torch.cuda.device_of(problem.query):
+        return launch.tangents_of_results(problem, out, tangents, gpu)
+
+
 def _flex_forward(*inputs: Any) -> tuple[Tensor, ...]:
     return _launch_forward(TRITON.flex_operators.split(inputs)[0])
 
@@ -120,10 +132,13 @@ _library = torch.library.Library("sdpa", "FRAGMENT")
 for _name, _schema, _kernel in (
     ("triton_attention_forward", forward_schema(), _forward),
     ("triton_attention_backward", backward_schema(), _backward),
+    ("triton_attention_tangent", tangent_schema(), _tangent),
     ("triton_flex_forward", flex_forward_schema(), _flex_forward),
     ("triton_flex_backward", flex_backward_schema(), _flex_backward),
 ):
     _library.define(_name + _schema)
     _library.impl(_name, _kernel, "CompositeExplicitAutograd")
-TRITON = TritonBackend("triton", _OPTIONS, register_kernel_operators("sdpa", "triton_attention"))
+TRITON = TritonBackend(
+    "triton", _OPTIONS, register_kernel_operators("sdpa", "triton_attention", "tangent")
+)
 TRITON.flex_operators = register_flex_operators("sdpa", "triton_flex")

@@ -6,7 +6,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from sdpa._dispatch import tally
+from sdpa._core import tally
 from sdpa._routing.activate import activate
 
 

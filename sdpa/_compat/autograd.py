@@ -1,8 +1,8 @@
 """Stepping below autograd and back up, and asking where a backward pass has got to."""
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -41,10 +41,21 @@ def call_below_autograd(operator: Callable[..., Any], *arguments: Any) -> tuple[
     return tuple(result.clone() for result in results)  # Autograd may save these.
 
 
-def autograd_inside_kernel() -> AbstractContextManager[None]:
-    """Switches autograd back on, which the dispatcher has switched off below its key."""
+@contextmanager
+def private_autograd() -> Iterator[None]:
+    """For a graph that lives and dies inside a kernel, where autograd is otherwise off.
+
+    A checkpoint's hooks must not take that graph's tensors for its own.
+    """
     _IN_KERNELS.require()
-    return _SetExcluded(_AUTOGRAD_KEY, False)
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with (
+        torch.inference_mode(False),
+        _SetExcluded(_AUTOGRAD_KEY, False),
+        torch.enable_grad(),
+        nullcontext() if _saving_hooks(True) is None else hooks,
+    ):
+        yield
 
 
 def running_node_number() -> int | None:

@@ -13,6 +13,7 @@ from sdpa._compat.probes import optional
 Operator = Any
 
 _ATEN = "torch:ops.aten"
+_TRACING = "torch.fx.experimental.proxy_tensor"
 
 # A route whose operator is None is left out.
 MULTI_HEAD_ATTENTION = optional(f"{_ATEN}._native_multi_head_attention.default", None)
@@ -39,11 +40,17 @@ def direct_call(operator: Operator) -> Callable[..., Any]:
     return partial(_call_boxed, operator._handle)
 
 
+def is_recording_graph() -> bool:
+    """Whether `make_fx` is tracing, as it does for `torch.compile` and `torch.export`."""
+    tracing = sys.modules.get(_TRACING)
+    return bool(tracing and tracing.get_proxy_mode())
+
+
 def is_lowering_attention() -> bool:
     """Whether a tracer has been told to break PyTorch's fused attention into core operators."""
-    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    tracer = tracing and tracing.get_proxy_mode()
-    if not tracer:
+    if not is_recording_graph():
         return False
-    table = getattr(tracer, "decomposition_table", None)  # Some releases keep it in a global.
+    tracing = sys.modules[_TRACING]
+    # Some releases keep it in a global.
+    table = getattr(tracing.get_proxy_mode(), "decomposition_table", None)
     return _FUSED_ON_CPU in (table or getattr(tracing, "CURRENT_DECOMPOSITION_TABLE", ()))

@@ -26,12 +26,12 @@ def reference_attention(problem: Problem) -> tuple[Tensor, Tensor]:
     """`(out, lse)` of a normalised problem, which has its seed if it needs one."""
     with without_autocast(problem.query):
         if problem.has_sequences():
-            parts = [_dense_attention(part) for part in split_sequences(problem)]
+            parts = [dense_attention(part) for part in split_sequences(problem)]
             dim = 0 if problem.cu_seqlens_q is None else 2
             out = torch.cat([out for out, _ in parts], dim)
             lse = torch.cat([lse for _, lse in parts], dim)
         else:
-            out, lse = _dense_attention(problem)
+            out, lse = dense_attention(problem)
     return in_order_of(problem.query, out.to(problem.result_dtype())), lse
 
 
@@ -78,7 +78,7 @@ def largest_scores(problem: Problem) -> Tensor:
         return pad(_scores(problem).detach(), (0, 1), value=-math.inf).amax(-1)
 
 
-def _scores(problem: Problem) -> Tensor:
+def _scores(problem: Problem, corner: tuple[int, int] = (0, 0)) -> Tensor:
     """As they enter softmax."""
     assert problem.scale is not None
     dtype = accumulation_dtype(problem.query.dtype)
@@ -93,14 +93,15 @@ def _scores(problem: Problem) -> Tensor:
         visible, mask = visible & mask, None
     if problem.functions is not None:
         visible = visible if mask is None else visible & (mask != -math.inf)
-        scores, visible = apply_functions(problem, scores, visible)
+        scores, visible = apply_functions(problem, scores, visible, corner)
     if mask is not None:
         scores = scores + mask.to(dtype)
     return torch.where(visible, scores, -math.inf)
 
 
-def _dense_attention(problem: Problem) -> tuple[Tensor, Tensor]:
-    scores, (batch, heads, rows, _) = _scores(problem), problem.query.shape
+def dense_attention(problem: Problem, corner: tuple[int, int] = (0, 0)) -> tuple[Tensor, Tensor]:
+    """In the accumulation dtype. Functions count the rows and the keys from `corner`."""
+    scores, (batch, heads, rows, _) = _scores(problem, corner), problem.query.shape
     value = repeat_heads(problem.value.to(scores.dtype), heads)
 
     # A sink is one more key, with no value. One at -inf weighs nothing, and lets keys be empty.

@@ -54,15 +54,18 @@ def _is_lone_index(index: Any) -> bool:
     return isinstance(index, Tensor) and index.dim() == 0 and index.dtype != torch.bool
 
 
-def apply_functions(problem: Problem, scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+def apply_functions(
+    problem: Problem, scores: Tensor, visible: Tensor, corner: tuple[int, int]
+) -> tuple[Tensor, Tensor]:
     """The scores after `score_mod`, and which of the `visible` ones the block mask leaves."""
     functions = problem.functions
     assert functions is not None
-    counts = [torch.arange(size, device=scores.device) for size in scores.shape]
+    spans = [(at, at + size) for at, size in zip((0, 0, *corner), scores.shape, strict=True)]
+    counts = [torch.arange(*span, device=scores.device) for span in spans]
     indices, faults = spread(counts), []
     operands = functions.integers, functions.captures, indices
     if functions.kv_num_blocks is not None:
-        states = functions.block_states(*scores.shape[2:])
+        states = functions.block_states(spans[2][1], spans[3][1])
         states = states[:, :, counts[2] // functions.block_rows]
         states = states[..., counts[3] // functions.block_keys]
         program, fault = functions.read(functions.mask_program, "mask", scores.dtype), None

@@ -65,7 +65,7 @@ class Arguments:
     bottom_right: bool = _number("bool", False)
     diagonal: int = _number("SymInt", 0, (-_FARTHEST, _FARTHEST))
     softcap: float = _number("float", 0.0, (0, math.inf))
-    alibi_slopes: "Tensor | None" = _tensor("batch heads")
+    alibi_slopes: "Tensor | None" = _tensor("batch heads", grad=True)
     sinks: "Tensor | None" = _tensor("heads", grad=True)
     dropout_p: float = _number("float", 0.0, (0, 1))
     seed: "Tensor | None" = _tensor("", per_rank=True)
@@ -91,8 +91,12 @@ ARGUMENTS = tuple(Option(each.name, *each.metadata["row"]) for each in fields(Ar
 NAMES = tuple(each.name for each in ARGUMENTS)
 OPTIONS = tuple(each for each in ARGUMENTS if each.default is not MISSING)
 TENSORS = tuple(each for each in ARGUMENTS if each.is_tensor)
-# In the order of the backward operator's results.
-DIFFERENTIABLE = tuple(each.name for each in ARGUMENTS if each.is_differentiable)
+# What the backward operator has results for. It is released, so it cannot gain one.
+BACKWARD_RESULTS = ("query", "key", "value", "mask", "sinks")
+# In the order in which the other operators take tangents and give gradients.
+DIFFERENTIABLE = tuple(
+    dict.fromkeys([*BACKWARD_RESULTS, *[each.name for each in ARGUMENTS if each.is_differentiable]])
+)
 # The int32 tensors that place sequences in the inputs.
 SEQUENCE_TABLES = tuple(each for each in TENSORS if {"offsets", "sequences"} & set(each.axes))
 
@@ -109,6 +113,14 @@ HINTS = ("num_splits", "deterministic", "for_backward")
 BACKWARD_ONLY = (
     *("Tensor grad_out", "Tensor? grad_lse", "Tensor out", "Tensor row_max", "Tensor row_sum"),
     "bool needs_mask_grad",
+)
+
+# What the tangent operator takes before ARGUMENTS, and the backward tangent operator does.
+_TANGENTS = tuple(f"Tensor? tangent_{name}" for name in DIFFERENTIABLE)
+TANGENT_ONLY = ("Tensor out", *_TANGENTS)
+BACKWARD_TANGENT_ONLY = (
+    *(*BACKWARD_ONLY, "Tensor? tangent_grad_out", "Tensor? tangent_grad_lse"),
+    *("Tensor tangent_out", "Tensor tangent_lse", *_TANGENTS),
 )
 
 # What the flex operators take before all else. `Functions` holds them.
@@ -130,7 +142,19 @@ def forward_schema(*prefix: str) -> str:
 
 
 def backward_schema(*prefix: str) -> str:
-    return _schema((*prefix, *BACKWARD_ONLY), [f"grad_{name}" for name in DIFFERENTIABLE])
+    return _schema((*prefix, *BACKWARD_ONLY), [f"grad_{name}" for name in BACKWARD_RESULTS])
+
+
+def backward_with_slopes_schema() -> str:
+    return _schema(BACKWARD_ONLY, [f"grad_{name}" for name in DIFFERENTIABLE])
+
+
+def tangent_schema() -> str:
+    return _schema(TANGENT_ONLY, ["tangent_out", "tangent_lse", "row_max", "row_sum"])
+
+
+def backward_tangent_schema() -> str:
+    return _schema(BACKWARD_TANGENT_ONLY, [f"tangent_grad_{name}" for name in DIFFERENTIABLE])
 
 
 def flex_forward_schema() -> str:
@@ -138,8 +162,14 @@ def flex_forward_schema() -> str:
 
 
 def flex_backward_schema() -> str:
-    """It returns the gradients of DIFFERENTIABLE, and then one for each capture."""
+    """It returns the gradients of BACKWARD_RESULTS, and then one for each capture."""
     return f"{_arguments((*FUNCTIONS, 'int[] gradient_program', *BACKWARD_ONLY))} -> Tensor[]"
+
+
+def derivative_schema() -> str:
+    own = "str kernels", "str modes", "bool[] wanted", "Tensor?[] directions"
+    softmax = "Tensor out", "Tensor row_max", "Tensor row_sum"
+    return f"{_arguments((*own, *softmax, *FUNCTIONS))} -> Tensor[]"
 
 
 def _schema(prefix: tuple[str, ...], results: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -15,7 +15,7 @@ from sdpa._core.options import DIFFERENTIABLE, NAMES, Arguments
 # (out, lse); the LSE is None unless the problem asks for it.
 Result = tuple[Tensor, Tensor | None]
 
-_read_arguments = attrgetter(*NAMES)
+_read_arguments, _read_differentiable = attrgetter(*NAMES), attrgetter(*DIFFERENTIABLE)
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -53,6 +53,20 @@ class Problem(Arguments):
 
     def captures(self) -> Sequence[Tensor]:
         return () if self.functions is None else self.functions.captures
+
+    def variables(self) -> tuple[Tensor | None, ...]:
+        """All that may have a derivative: the differentiable arguments, and then the captures."""
+        return *_read_differentiable(self), *self.captures()
+
+    def with_variables(self, variables: Sequence[Any]) -> "Problem":
+        problem = replace(self, **dict(zip(DIFFERENTIABLE, variables, strict=False)))
+        if self.functions is not None:
+            problem.functions = self.functions._replace(captures=variables[len(DIFFERENTIABLE) :])
+        return problem
+
+    def is_indirect(self) -> bool:
+        """Whether a table says where the keys lie. Kernels then give no gradients."""
+        return self.block_table is not None or self.cache_index is not None
 
     def has_sequences(self) -> bool:
         """Whether any sequence tensor is given. If not, each batch entry is one sequence."""

@@ -36,18 +36,25 @@ def split_sequences(problem: Problem) -> list[Problem]:
         return replace(dense, query=rows, key=key, value=value, alibi_slopes=None, sinks=None)
 
     indices = range(count_sequences(problem))
-    if problem.cu_seqlens_q is None:
+    starts = row_starts(problem)
+    if starts is None:
         return [sequence(index, query[index, None]) for index in indices] or [unowned(query)]
-    starts = problem.cu_seqlens_q.tolist()
-    _check_rising("cu_seqlens_q", starts, query.shape[2])
     before, *owned, after = query.tensor_split(starts, 2)
     return [unowned(before), *map(sequence, indices, owned), unowned(after)]
 
 
-def _key_places(problem: Problem, sequence: int) -> tuple[Tensor, Tensor]:
-    """The batch entry (or page) and the slot in it of each of a sequence's keys."""
-    entries, _, entry_size, _ = problem.key.shape
-    table = problem.block_table
+def row_starts(problem: Problem) -> list[int] | None:
+    """`cu_seqlens_q`, checked."""
+    if problem.cu_seqlens_q is None:
+        return None
+    starts = problem.cu_seqlens_q.tolist()
+    _check_rising("cu_seqlens_q", starts, problem.query.shape[2])
+    return starts
+
+
+def key_span(problem: Problem, sequence: int) -> range:
+    """The slots of a sequence's keys: in its batch entry, or in its pages laid end to end."""
+    entry_size, table = problem.key.shape[2], problem.block_table
     first, capacity = 0, entry_size if table is None else entry_size * table.shape[1]
     if problem.cu_seqlens_k is not None:
         first, last = problem.cu_seqlens_k[sequence : sequence + 2].tolist()
@@ -58,8 +65,14 @@ def _key_places(problem: Problem, sequence: int) -> tuple[Tensor, Tensor]:
     start = 0 if problem.key_starts is None else int(problem.key_starts[sequence])
     end = capacity if problem.key_ends is None else int(problem.key_ends[sequence])
     _check_rising("key_starts and key_ends", [start, end], capacity)
-    slots = torch.arange(first + start, first + end, device=problem.key.device)
+    return range(first + start, first + end)
 
+
+def _key_places(problem: Problem, sequence: int) -> tuple[Tensor, Tensor]:
+    """The batch entry (or page) and the slot in it of each of a sequence's keys."""
+    entries, _, entry_size, _ = problem.key.shape
+    table, span = problem.block_table, key_span(problem, sequence)
+    slots = torch.arange(span.start, span.stop, device=problem.key.device)
     if table is not None:
         pages = table[sequence, slots // entry_size]
         _check_indices("block_table", pages, entries)

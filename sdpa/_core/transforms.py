@@ -1,6 +1,6 @@
-"""Tells when the operators' first-order, reverse-mode autograd is not enough."""
+"""Tells which derivatives may be asked of a call."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from sdpa._compat.modes import (
 from sdpa._core.problem import Problem
 
 
-def needs_formula(problem: Problem) -> bool:
+def outgrows_backward(problem: Problem) -> bool:
     """Whether the call is under forward-mode AD, or a `torch.func` transform other than vmap."""
     if may_be_transformed() and is_transformed([*problem.arguments(), *problem.captures()]):
         # Under vmap a tangent cannot be seen, so any open dual level counts.
@@ -26,6 +26,13 @@ def needs_formula(problem: Problem) -> bool:
 def has_tangent(values: Iterable[object]) -> bool:
     tensors = [value for value in values if isinstance(value, Tensor)]
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def arrives_with_tangent(tensors: Sequence[Tensor | None]) -> bool:
+    """`has_tangent` for an Autograd kernel. Compiled code opens its level unknown to Python."""
+    if not (may_have_tangents() or may_be_transformed() or torch.compiler.is_compiling()):
+        return False
+    return any(x is not None and forward_ad.unpack_dual(x, level=0)[1] is not None for x in tensors)
 
 
 def may_differentiate(tensor: Tensor) -> bool:

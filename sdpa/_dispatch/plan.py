@@ -10,16 +10,17 @@ from sdpa._backends.cpu import CPU
 from sdpa._backends.kernel import KernelBackend
 from sdpa._backends.pytorch import TORCH
 from sdpa._backends.reference import REFERENCE
+from sdpa._compat.levels import LEVELS
 from sdpa._compat.modes import is_profiling, profiler_range
+from sdpa._core import tally
 from sdpa._core.folding import Folded, Run
 from sdpa._core.normalise import normalise
 from sdpa._core.problem import Problem, Result
-from sdpa._core.transforms import needs_formula
-from sdpa._dispatch import tally
+from sdpa._core.transforms import outgrows_backward
 from sdpa._dispatch.forcing import forced_name
 from sdpa._dispatch.ranking import BACKENDS, PREFERENCE
 
-NEEDS_FORMULA = "forward-mode AD or torch.func transforms other than vmap"
+_TRANSFORMS = "forward-mode AD or torch.func transforms other than vmap"
 
 
 @dataclass(slots=True)
@@ -56,11 +57,12 @@ class Plan:
             return "forced"
         if isinstance(self.backend, KernelBackend):
             return ""
-        if needs_formula(problem):
-            return f"no kernel runs under {NEEDS_FORMULA}"
         # A GPU backend's word on a CPU call is no news.
         asked = [CPU, TORCH] if problem.query.is_cpu else PREFERENCE
-        reasons = [(each.name, each.why_not(problem)) for each in asked]
+        reasons = [
+            (each.name, each.why_not(problem) or why_not_differentiable(each, problem))
+            for each in asked
+        ]
         return "; ".join([f"{name} {reason}" for name, reason in reasons if reason is not None])
 
 
@@ -81,10 +83,23 @@ def _choose(problem: Problem) -> Backend:
     candidates = PREFERENCE if name is None else [BACKENDS[name]]
     for candidate in candidates:
         if candidate.why_not(problem, is_forced) is None:
-            return _formula_for(problem) if needs_formula(problem) else candidate
+            return (
+                _formula_for(problem) if why_not_differentiable(candidate, problem) else candidate
+            )
     reasons = "; ".join([f"{each.name} {each.why_not(problem, is_forced)}" for each in candidates])
     subject = "the forced backend cannot" if is_forced else "no backend can"
     raise RuntimeError(f"{subject} serve this call: {reasons}")
+
+
+def why_not_differentiable(backend: Backend, problem: Problem) -> str | None:
+    """Why the formula stands in for a backend that takes the problem, even for a forced one."""
+    if backend is REFERENCE or not outgrows_backward(problem):
+        return None
+    if not isinstance(backend, KernelBackend):
+        return f"is not used under {_TRANSFORMS}"
+    if problem.is_indirect():
+        return f"takes no block_table or cache_index under {_TRANSFORMS}"
+    return None if LEVELS.why_not is None else f"is not used here: {LEVELS.why_not}"
 
 
 def _formula_for(problem: Problem) -> Backend:
@@ -92,5 +107,5 @@ def _formula_for(problem: Problem) -> Backend:
         return TORCH
     reason = REFERENCE.why_not(problem)
     if reason is not None:
-        raise RuntimeError(f"only the formula runs under {NEEDS_FORMULA}, and it {reason}")
+        raise RuntimeError(f"only the formula runs under {_TRANSFORMS}, and it {reason}")
     return REFERENCE

@@ -23,10 +23,11 @@ from sdpa._compat.modes import (
     may_have_tangents,
 )
 from sdpa._compat.operators import direct_call
+from sdpa._core import tally
 from sdpa._core.options import DIFFERENTIABLE, UNBOUNDED
 from sdpa._core.problem import Problem, default_scale
 from sdpa._core.softmax import Upstream
-from sdpa._dispatch import forcing, tally
+from sdpa._dispatch import forcing
 from sdpa._ops.autograd import gradients
 
 _NUMBERS = (float, int)

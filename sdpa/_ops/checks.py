@@ -8,12 +8,25 @@ from torch import Tensor
 
 from sdpa._core.binding import check_block_lists
 from sdpa._core.checks import check_inputs, check_options, count_sequences
+from sdpa._core.derivative import (
+    FORWARD,
+    OUT,
+    REVERSE,
+    Derivative,
+    Role,
+    Tensors,
+    model_of,
+    roles_of,
+    shape_of,
+)
 from sdpa._core.functions import BLOCK_LISTS, LARGEST_BLOCK
-from sdpa._core.options import OPTIONS, TENSORS
+from sdpa._core.options import DIFFERENTIABLE, OPTIONS, TENSORS
 from sdpa._core.problem import Problem, accumulation_dtype
 from sdpa._core.programs.format import DTYPES, Program
 from sdpa._core.softmax import Upstream
 from sdpa._ops.cache import check_like
+
+_FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
 class Programs(NamedTuple):
@@ -59,7 +72,7 @@ def check_forward(problem: Problem) -> None:
 
 def check_backward(problem: Problem, upstream: Upstream, needs_mask_grad: bool) -> None:
     check_forward(problem)
-    if problem.cache_index is not None or problem.block_table is not None:
+    if problem.is_indirect():
         raise RuntimeError("attention through cache_index or block_table has no gradient")
     if needs_mask_grad and (problem.mask is None or problem.mask.dtype == torch.bool):
         raise RuntimeError("needs_mask_grad needs a floating-point mask")
@@ -70,6 +83,50 @@ def check_backward(problem: Problem, upstream: Upstream, needs_mask_grad: bool) 
     for name, per_row in (("row_max", row_max), ("row_sum", row_sum), ("grad_lse", grad_lse)):
         if per_row is not None:
             _check_tensor(name, per_row, rows, [wide], query)
+
+
+def check_tangent(problem: Problem, out: Tensor, tangents: Tensors) -> None:
+    check_forward(problem)
+    query, wide = problem.query, accumulation_dtype(problem.query.dtype)
+    _check_tensor("out", out, shape_of(problem, OUT), [query.dtype, wide], query)
+    for name, tangent in zip(DIFFERENTIABLE, tangents, strict=True):
+        if tangent is not None:
+            _check_is_variable(problem, name, f"tangent_{name}")
+            shape = shape_of(problem, name)
+            if name == "mask" and tangent.dim() == 4:  # It broadcasts by itself.
+                full = zip((*query.shape[:3], problem.key.shape[2]), tangent.shape, strict=True)
+                shape = tuple([1 if size == 1 else whole for whole, size in full])
+            dtypes = [query.dtype, wide] if len(shape) == 4 else [wide]
+            _check_tensor(f"tangent_{name}", tangent, shape, dtypes, query)
+
+
+def check_derivative(derivative: Derivative) -> None:
+    """What it adds to its problem."""
+    problem, modes = derivative.problem, derivative.modes
+    if not modes or not set(modes) <= {REVERSE, FORWARD}:
+        raise RuntimeError(f"modes must be one or more of the letters r and f, got {modes!r}")
+    if problem.is_indirect():
+        raise RuntimeError("attention through cache_index or block_table has no derivative")
+    operands, results = roles_of(problem, modes)
+    roles = operands[len(problem.variables()) :]
+    for name, expected in (("directions", roles), ("wanted", results)):
+        count = len(getattr(derivative, name))
+        if count != len(expected):
+            raise RuntimeError(f"{name} must have {len(expected)} entries, got {count}")
+    for role in derivative.wanted_roles():
+        _check_is_variable(problem, role, "wanted")
+    for role, direction in zip(roles, derivative.directions, strict=True):
+        if direction is not None:
+            _check_is_variable(problem, role, "directions")
+            shape = shape_of(problem, role)
+            check_like("directions", direction, shape, _FLOATS, problem.query.device)
+
+
+def _check_is_variable(problem: Problem, role: Role, subject: str) -> None:
+    tensor = model_of(problem, role)
+    if tensor is None or not tensor.is_floating_point():
+        name = f"capture {role}" if isinstance(role, int) else role
+        raise RuntimeError(f"{subject} needs a floating-point {name}")
 
 
 def check_functions(problem: Problem, gradient_words: Sequence[int] | None = None) -> Programs:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sdpa._core.layout import empty_in_order_of
-from sdpa._core.options import FUNCTIONS
+from sdpa._core.options import BACKWARD_ONLY, BACKWARD_TANGENT_ONLY, FUNCTIONS, TANGENT_ONLY
 from sdpa._core.problem import Problem, accumulation_dtype
 from sdpa._core.programs.format import arithmetic_dtype
 from sdpa._ops.pair import split_flex_backward_inputs
@@ -36,6 +36,21 @@ def fake_backward(
         *[empty_in_order_of(tensor, tensor.shape, problem.result_dtype()) for tensor in inputs],
         *[row_max.new_empty((0,) if tensor is None else tensor.shape) for tensor in extras],
     )
+
+
+def fake_backward_with_slopes(*inputs: Any) -> tuple[Tensor, ...]:
+    grads, slopes = fake_backward(*inputs), Problem(*inputs[len(BACKWARD_ONLY) :]).alibi_slopes
+    return *grads, grads[-1].new_empty((0,) if slopes is None else slopes.shape)
+
+
+def fake_tangent(*inputs: Any) -> tuple[Tensor, ...]:
+    out, row_max, row_sum = fake_forward(*inputs[len(TANGENT_ONLY) :])
+    return out, torch.empty_like(row_max), row_max, row_sum
+
+
+def fake_backward_tangent(*inputs: Any) -> tuple[Tensor, ...]:
+    arguments = inputs[len(BACKWARD_TANGENT_ONLY) :]
+    return fake_backward_with_slopes(*inputs[: len(BACKWARD_ONLY)], *arguments)
 
 
 def fake_flex_backward(*inputs: Any) -> list[Tensor]:

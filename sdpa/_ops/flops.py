@@ -3,7 +3,7 @@
 As in PyTorch's own formulas, only matrix products count, and hidden scores count too.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from sdpa._compat.import_hooks import when_imported
 from sdpa._compat.operators import Operator
 from sdpa._core.checks import count_sequences
-from sdpa._core.options import BACKWARD_ONLY
+from sdpa._core.options import BACKWARD_ONLY, BACKWARD_TANGENT_ONLY, TANGENT_ONLY
 from sdpa._core.problem import Problem
 
 # From an operator's arguments.
@@ -41,6 +41,30 @@ def backward_flops(*arguments: Any) -> int:
     """The scores again and the query's and key's gradients; the weights' and the value's."""
     problem = Problem(*arguments[len(BACKWARD_ONLY) :])
     return 2 * _count_scores(problem) * (3 * problem.key.shape[3] + 2 * problem.value.shape[3])
+
+
+def tangent_flops(*inputs: Any) -> int:
+    """Forward's two products, and one for each tangent of a factor."""
+    problem, moves = Problem(*inputs[len(TANGENT_ONLY) :]), _given(TANGENT_ONLY, inputs)
+    by_key, by_value = 1 + moves["query"] + moves["key"], 1 + moves["value"]
+    width = by_key * problem.key.shape[3] + by_value * problem.value.shape[3]
+    return 2 * _count_scores(problem) * width
+
+
+def backward_tangent_flops(*inputs: Any) -> int:
+    """Backward's five products, and one for each tangent of a factor that is an argument."""
+    problem = Problem(*inputs[len(BACKWARD_TANGENT_ONLY) :])
+    moves = _given(BACKWARD_TANGENT_ONLY, inputs)
+    by_key = 3 + 2 * (moves["query"] + moves["key"])
+    by_value = 2 + moves["value"] + 2 * moves["grad_out"]
+    width = by_key * problem.key.shape[3] + by_value * problem.value.shape[3]
+    return 2 * _count_scores(problem) * width
+
+
+def _given(declarations: Sequence[str], inputs: Sequence[Any]) -> dict[str, bool]:
+    """For each argument `tangent_<name>`, whether it is there."""
+    named = zip(declarations, inputs, strict=False)
+    return {each.partition(" tangent_")[2]: value is not None for each, value in named}
 
 
 def _count_scores(problem: Problem) -> int:

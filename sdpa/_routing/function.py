@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,10 @@ from sdpa._compat.compiler import KEYED_CODE, is_fake, never_compiled
 from sdpa._compat.operators import (
     is_lowering_attention,
 )
+from sdpa._core import tally
+from sdpa._core.autocast import autocast_dtype
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.symbolic import always
-from sdpa._dispatch import tally
 from sdpa._dispatch.forcing import forced_name
 from sdpa._dispatch.short_path import try_short_path
 from sdpa._routing.state import NOT_ACTIVE, routing
@@ -31,6 +33,17 @@ def register(library: torch.library.Library) -> None:
     keys = torch.DispatchKeySet(torch.DispatchKey.CPU)  # A decomposition does not read them.
     native = partial(torch.library.get_kernel(operator, "CPU").call_boxed, keys)
     library.impl(operator, partial(_route, native), "CompositeImplicitAutograd")
+    library.impl(operator, partial(_route_under_vmap, native), "FuncTorchVmapMode")
+
+
+@never_compiled
+def _route_under_vmap(
+    native: Callable[..., Tensor], query: Tensor, *arguments: Any, **options: Any
+) -> Tensor:
+    """vmap has a copy of the decomposition. Autocast acts on that copy's steps, not its inputs."""
+    if autocast_dtype(query) is not None:
+        return native(query, *arguments, **options)
+    return _route(native, query, *arguments, **options)
 
 
 @never_compiled

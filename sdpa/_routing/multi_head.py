@@ -17,10 +17,10 @@ from sdpa._api.flash_layout import run, varlen_problem
 from sdpa._backends.pytorch import TORCH
 from sdpa._compat.compiler import never_compiled
 from sdpa._compat.operators import MULTI_HEAD_ATTENTION
+from sdpa._core import tally
 from sdpa._core.autocast import without_autocast
 from sdpa._core.broadcasts import unexpanded
 from sdpa._core.problem import Problem
-from sdpa._dispatch import tally
 from sdpa._dispatch.plan import attend
 from sdpa._routing.state import NOT_ACTIVE, routing
 

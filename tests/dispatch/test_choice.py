@@ -81,11 +81,10 @@ def test_a_causal_bias_stays_on_our_kernel(on_cpu, bias, align):
     assert_close(out, oracle.attention(*inputs, causal=True, align=align))
 
 
-def test_learned_slopes_get_their_gradient_from_the_reference():
+def test_learned_slopes_get_their_gradient_from_the_kernel():
     *inputs, slopes = *qkv(), torch.rand(3)
     explanation = sdpa.explain(*inputs, alibi_slopes=leaf(slopes))
-    assert explanation.backend == "reference"
-    assert "alibi_slopes" in explanation.reasons["cpu"]
+    assert (explanation.backend, explanation.derivatives["gradient"]) == ("cpu", "kernels")
     assert_same_function(
         lambda s: sdpa.attention(*inputs, alibi_slopes=s),
         lambda s: oracle.attention(*inputs, alibi_slopes=s),

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sdpa
 from sdpa import distributed
-from sdpa._dispatch import tally
+from sdpa._core import tally
 from sdpa.distributed import TensorParallelAttention, ring_attention, shard, sharded_decode
 from tests.support.compare import leaf, randn
 from tests.support.distributed.checks import FORMS, HEADS, on_ranks

@@ -108,11 +108,12 @@ def test_dual_tensors(on_cpu):
     query, key, value = qkv()
     with forward_ad.dual_level():
         key = forward_ad.make_dual(key, torch.randn_like(key))
-        assert sdpa.explain(query, key, value).backend == "reference"
-        assert sdpa.explain(query, value, value).backend == "cpu"
+        assert sdpa.explain(query, key, value).backend == "cpu"
         got, want = (forward_ad.unpack_dual(f(query, key, value)).tangent for f in (ours, exact))
-        with pytest.raises(RuntimeError, match="jvp"):
-            torch.ops.sdpa.attention_forward(query, key, value, 1.0)
+        direct = torch.ops.sdpa.attention_forward(
+            query, key, value, 8**-0.5, None, -1, 0, True, 0, 3.0
+        )
+        assert torch.equal(forward_ad.unpack_dual(direct[0]).tangent, got)
     assert_close(got, want)
 
 

@@ -53,6 +53,15 @@ def launch_all(dim, dtype, variant):
             torch.autograd.backward(results, [torch.ones_like(result) for result in results])
 
 
+def launch_tangent(dim, dtype, variant):
+    inputs = dict(zip(("query", "key", "value"), qkv(256, 1024, dim, dtype, heads=4), strict=True))
+    options = {"causal": True}
+    if variant == "masked":
+        inputs |= {"mask": randn(1, 4, 256, 1024), "alibi_slopes": randn(4), "sinks": randn(4)}
+        options |= {"window": (900, 0), "softcap": 30.0, "dropout_p": 0.1}
+    torch.func.jvp(lambda given: sdpa.attention(**given, **options), (inputs,), (inputs,))
+
+
 def kernels_of(variant):
     listing = {"mark_tiles", "pack_marks"} if variant in ("masked", "functions") else set()
     return MAIN_KERNELS | {"combine"} | listing
@@ -93,6 +102,18 @@ def test_table_entries_fit_and_use_tensor_cores(architecture, dim, dtype, varian
         assert TENSOR_CORES[architecture] in assembly(kernels[name][0]), name
     if architecture == "sm_90" and dtype != F32:
         assert "wgmma.mma_async" in assembly(kernels["prefill"][0])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dim", "dtype", "variant"),
+    [each for each in table_entries() if each.values[3] in ("basic", "masked")],
+)
+def test_the_tangent_kernel_fits_and_uses_tensor_cores(architecture, dim, dtype, variant):
+    gpu = GPUS[architecture]
+    with compiled_for(gpu) as kernels, sdpa.backend("triton"):
+        launch_tangent(dim, dtype, variant)
+    assert too_large(kernels, gpu) == {}
+    assert TENSOR_CORES[architecture] in assembly(kernels["tangent"][0])
 
 
 @pytest.mark.parametrize(

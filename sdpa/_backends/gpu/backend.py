@@ -13,6 +13,7 @@ from sdpa._backends.pytorch import is_causal_flag, needs_no_conversion
 from sdpa._compat.compiler import run_while_tracing
 from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.problem import Problem
+from sdpa._core.transforms import outgrows_backward
 from sdpa._ops.pair import OperatorPair
 
 # From Hopper on, published figures put cuDNN well ahead of FlashAttention-2.
@@ -54,7 +55,11 @@ class GpuBackend(KernelBackend):
 
     def why_leave(self, gpu: GpuFacts, problem: Problem) -> str | None:
         """Why a call that these kernels can run is better served elsewhere."""
-        if gpu.capability < _CUDNN_LEADS_FROM or problem.deterministic:
+        if (
+            gpu.capability < _CUDNN_LEADS_FROM
+            or problem.deterministic
+            or outgrows_backward(problem)
+        ):
             return None
         # With a mask, cuDNN has given wrong results and NaN gradients: see docs/gpu.md.
         may_leave = problem.mask is None and needs_no_conversion(problem)

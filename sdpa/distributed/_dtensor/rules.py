@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from sdpa._compat.operators import Operator
 from sdpa._core.layout import in_order_of
-from sdpa._core.options import DIFFERENTIABLE, TENSORS
+from sdpa._core.options import BACKWARD_RESULTS, TENSORS
 from sdpa._core.problem import Problem
 from sdpa._ops.pair import split_backward_inputs
 from sdpa._ops.registration import KERNEL_OPERATORS
@@ -148,7 +148,7 @@ def _backward(cls: type, op: Operator, types: Any, inputs: Any, kwargs: Any) -> 
     local_upstream = [plan.local(tensor, _BOTH) for tensor in upstream]
     grads = plan.run(op, PLACED.backward, *local_upstream, needs_mask_grad)
     models = op(*_on_meta(inputs))
-    for at, name in enumerate(DIFFERENTIABLE):
+    for at, name in enumerate(BACKWARD_RESULTS):
         tensor = getattr(problem, name)
         if tensor is not None and (name != "mask" or needs_mask_grad):
             grad = plan.whole(grads[at], models[at], _ARGUMENT_AXES[name])

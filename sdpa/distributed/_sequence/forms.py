@@ -14,7 +14,7 @@ from sdpa._backends.base import Backend
 from sdpa._compat.operators import Operator
 from sdpa._core.autocast import without_autocast
 from sdpa._core.layout import empty_in_order_of
-from sdpa._core.options import DIFFERENTIABLE, OPTIONS, WINDOW
+from sdpa._core.options import BACKWARD_RESULTS, OPTIONS, WINDOW
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Softmax, Upstream
 from sdpa._dispatch.ranking import BACKENDS
@@ -56,7 +56,7 @@ def define_form(name: str, forward: Forward, backward: Backward) -> Operator:
         with without_autocast(problem.query):
             call = _begin(f"{name}_backward", group_name, backend, problem)
             grads = backward(call, upstream, needs_mask_grad)
-        main, extras = DIFFERENTIABLE[:3], DIFFERENTIABLE[3:]
+        main, extras = BACKWARD_RESULTS[:3], BACKWARD_RESULTS[3:]
         return (
             *[as_result(grads[each], getattr(problem, each), problem) for each in main],
             *[grads.get(each, upstream.row_max.new_empty(0)).contiguous() for each in extras],

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from sdpa._core.options import DIFFERENTIABLE
+from sdpa._core.options import BACKWARD_RESULTS
 from sdpa.distributed._communication.arguments import check_local, check_multiple, name_and_size
 from sdpa.distributed._communication.collectives import all_reduce, replicate
 from sdpa.distributed._communication.roll_call import refusing_together
@@ -148,7 +148,7 @@ class TensorParallelAttention(nn.Module):
             problem = planned.folded.problem
             dtype = problem.query.dtype  # Autocast's choice.
             problem.query, problem.key, problem.value = [t.to(dtype) for t in (query, key, value)]
-        for name in DIFFERENTIABLE[3:]:
+        for name in BACKWARD_RESULTS[3:]:
             if (tensor := getattr(problem, name)) is not None:
                 setattr(problem, name, _shared(tensor, group_name))
         out = run_across_ranks(

@@ -73,6 +73,27 @@ Results solve(const Problem& problem, const cpu::ThreadPool& pool, Run run) {
   return results;
 }
 
+// Runs both passes over tangents, with the inputs as their own direction. Python checks values.
+// Here the passes must stay inside their tensors, and repeat.
+template <class Run>
+Results solve_tangents(const Problem& problem, const Results& known, const cpu::ThreadPool& pool,
+                       Run run) {
+  Results results = problem.blank_results, spare = problem.blank_results;
+  BackwardTangentParams second;
+  static_cast<BackwardParams&>(second) = problem.params_writing_to(results);
+  const TensorView mask = second.mask.dtype == Dtype::kBool ? TensorView{} : second.mask;
+  second.tangents = {
+      second.query, second.key,          second.value, mask,
+      second.sinks, second.alibi_slopes, second.out,   problem.params_writing_to(spare).row_max};
+  second.tangent_grad_out = second.grad_out;
+  second.out = problem.params_writing_to(known).out;
+  second.may_decode = false;
+  const TangentParams first{second, second.tangents};
+  run([&] { cpu::run_tangent(first, pool); });
+  if (problem.differentiated) run([&] { cpu::run_backward_tangent(second, pool); });
+  return results;
+}
+
 bool identical(const Results& a, const Results& b) {
   const auto tensors = {&Results::out,        &Results::row_max,   &Results::row_sum,
                         &Results::grad_query, &Results::grad_key,  &Results::grad_value,
@@ -82,14 +103,17 @@ bool identical(const Results& a, const Results& b) {
 }
 
 std::string check(const Problem& problem, bool again) {
-  const Results results =
-      solve(problem, {problem.threads, run_on_new_threads}, [](auto pass) { pass(); });
+  const cpu::ThreadPool threaded{problem.threads, run_on_new_threads},
+      reversed{problem.threads, run_in_reverse};
+  const auto once = [](auto pass) { pass(); };
+  const auto despite_failures = [](auto pass) { run_despite_failures(pass); };
+  const Results results = solve(problem, threaded, once);
   const std::string error = first_error(problem, results);
   if (!error.empty() || !again) return error;
-  const Results repeat = solve(problem, {problem.threads, run_in_reverse},
-                               [](auto pass) { run_despite_failures(pass); });
-  return identical(results, repeat) ? ""
-                                    : "results differ after failed allocations, in another order";
+  const bool repeats = identical(results, solve(problem, reversed, despite_failures)) &&
+                       identical(solve_tangents(problem, results, threaded, once),
+                                 solve_tangents(problem, results, reversed, despite_failures));
+  return repeats ? "" : "results differ after failed allocations, in another order";
 }
 
 int print_errors(const std::vector<std::string>& arguments) {
