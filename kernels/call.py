@@ -71,6 +71,8 @@ class Call(NamedTuple):
     query: View
     key: View
     value: View
+    key_scales: View | None  # With these, the keys and values are bytes, read as int8.
+    value_scales: View | None
     heads: int
     heads_per_key: int
     heads_per_value: int
@@ -92,6 +94,7 @@ class Call(NamedTuple):
     score_mod: triton.JITFunction | None
     mask_mod: triton.JITFunction  # None without `blocks`.
     score_mod_gradient: triton.JITFunction  # None without a `score_mod`.
+    is_float8: tl.constexpr  # Whether those bytes hold float8_e4m3fn.
     precision: tl.constexpr  # How `tl.dot` multiplies float32.
 
 

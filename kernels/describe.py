@@ -54,8 +54,10 @@ def describe(problem: Problem, programs: Programs, places: Tensor | None, gpu: G
     splits_float32 = query.dtype == torch.float32 and gpu.capability > 0
     return Call(
         query=matrices(query),
-        key=matrices(key),
-        value=matrices(value),
+        key=matrices(key.view(torch.int8) if problem.has_scales() else key),
+        value=matrices(value.view(torch.int8) if problem.has_scales() else value),
+        key_scales=_scales(problem.key_scales, key),
+        value_scales=_scales(problem.value_scales, value),
         heads=heads,
         heads_per_key=heads // key.shape[1],
         heads_per_value=heads // value.shape[1],
@@ -67,12 +69,13 @@ def describe(problem: Problem, programs: Programs, places: Tensor | None, gpu: G
         softcap=problem.softcap or None,
         alibi_slopes=None if problem.alibi_slopes is None else _per_head(problem.alibi_slopes),
         mask=None if problem.mask is None else over_scores(problem.mask, problem),
-        window=_window(problem),
+        window=describe_window(problem),
         sinks=None if problem.sinks is None else _per_head(problem.sinks[None]),
         dropout=_dropout(problem),
         blocks=_blocks(problem),
         tile_lists=None,  # They depend on each kernel's tiles.
         **translate(problem, programs)._asdict(),
+        is_float8=tl.constexpr(key.dtype == torch.float8_e4m3fn),
         precision=tl.constexpr("tf32x3" if splits_float32 else "ieee"),
     )
 
@@ -125,11 +128,15 @@ def describe_pages(problem: Problem) -> Pages | None:
     return Pages(table.contiguous(), table.shape[1], tl.constexpr(problem.key.shape[2] or 1))
 
 
+def _scales(scales: Tensor | None, tensor: Tensor) -> View | None:
+    return None if scales is None else elements(scales.expand(tensor.shape[:3]))
+
+
 def _contiguous(table: Tensor | None) -> Tensor | None:
     return None if table is None else table.contiguous()
 
 
-def _window(problem: Problem) -> Window:
+def describe_window(problem: Problem) -> Window:
     lowest, highest = (
         None
         if side == UNBOUNDED

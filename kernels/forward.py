@@ -8,7 +8,14 @@ from sdpa._kernels.dropout import kept_weights
 from sdpa._kernels.scores import HIDDEN, bias_and_hide, scale_and_cap
 from sdpa._kernels.sequences import Sequence, find_sequence, key_slots
 from sdpa._kernels.tiles import address, load_tile, program_place, store_tile
-from sdpa._kernels.window import Walk, count_tiles, tile_at, walk_keys, without_masked_tiles
+from sdpa._kernels.window import (
+    Walk,
+    count_tiles,
+    is_read,
+    tile_at,
+    walk_keys,
+    without_masked_tiles,
+)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -108,11 +115,32 @@ def attend(
 def load_keys(
     call: Call, sequence: Sequence, head: tl.tensor, keys: tl.tensor, ON_EDGE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The key and value tiles of a query head. Slots past the sequence's end are never read."""
-    present = keys < sequence.keys if ON_EDGE else tl.full(keys.shape, True, tl.int1)
+    """The key and value tiles of a query head, in the query's dtype."""
+    present = is_read(call, sequence, keys) if ON_EDGE else tl.full(keys.shape, True, tl.int1)
     batch, slots = key_slots(call, sequence, keys, present)
-    key_tile = load_tile(call.key, batch, head // call.heads_per_key, slots, present)
-    return key_tile, load_tile(call.value, batch, head // call.heads_per_value, slots, present)
+    key_head, value_head = head // call.heads_per_key, head // call.heads_per_value
+    key_tile = load_tile(call.key, batch, key_head, slots, present)
+    value_tile = load_tile(call.value, batch, value_head, slots, present)
+    if call.key_scales is not None:
+        key_scales = tl.load(address(call.key_scales, batch, key_head, slots), present, other=0.0)
+        value_scales = tl.load(
+            address(call.value_scales, batch, value_head, slots), present, other=0.0
+        )
+        key_tile = _dequantize(call, key_tile, key_scales)
+        value_tile = _dequantize(call, value_tile, value_scales)
+    return key_tile, value_tile
+
+
+@triton.jit
+def _dequantize(call: Call, tile: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    if call.is_float8:
+        # Only sm_89 and later can convert it. csrc/cpu/elements.h explains these steps.
+        shifted = tile.to(tl.int16) << 7
+        halves = (shifted ^ ((shifted + 0x80) & 0x4000)).to(tl.int16).to(tl.float16, bitcast=True)
+        numbers = halves.to(tl.float32) * 256
+    else:
+        numbers = tile.to(tl.float32)
+    return (numbers * scales[:, None]).to(call.query.data.dtype.element_ty)
 
 
 @triton.jit

@@ -25,6 +25,7 @@ from sdpa._kernels.describe import (
     describe_pages,
     describe_tables,
     describe_tangents,
+    describe_window,
     elements,
     matrices,
     most_keys,
@@ -246,7 +247,15 @@ def _locate(problem: Problem, by_row: tuple[View, ...], by_key: tuple[View, ...]
     tables, pages, heads = describe_tables(problem), describe_pages(problem), problem.query.shape[1]
     groups = heads // _group_size(problem)
     locate_sequences[(sequences,)](
-        tables, pages, places, by_row, by_key, heads, groups, **COMPILER_OPTIONS
+        tables,
+        pages,
+        describe_window(problem),
+        places,
+        by_row,
+        by_key,
+        heads,
+        groups,
+        **COMPILER_OPTIONS,
     )
     return places
 

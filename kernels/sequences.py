@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sdpa._kernels.call import Call, Pages
+from sdpa._kernels.call import Call, Pages, Window
 from sdpa._kernels.tiles import store_tile
 
 PLACE_SIZE = tl.constexpr(6)  # The fields of Sequence from `query_batch` to `keys`.
@@ -57,6 +57,20 @@ def find_sequence(call: Call, number: tl.tensor) -> Sequence:
 
 
 @triton.jit
+def keys_in_any_window(
+    window: Window, rows: tl.tensor, keys: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where they begin and end."""
+    shift = keys - rows if window.bottom_right else 0
+    begin, end = 0, tl.where(rows > 0, keys, 0)
+    if window.lowest is not None:
+        begin = tl.minimum(tl.maximum(shift + window.lowest, 0), keys)
+    if window.highest is not None:
+        end = tl.minimum(tl.maximum(shift + rows + window.highest, 0), end)
+    return begin, end
+
+
+@triton.jit
 def key_slots(
     call: Call, sequence: Sequence, keys: tl.tensor, present: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -73,6 +87,7 @@ def key_slots(
 def locate_sequences(
     tables: Tables,
     pages: Pages | None,
+    window: Window,
     places: tl.tensor,
     by_row: tl.tuple,
     by_key: tl.tuple,
@@ -109,7 +124,10 @@ def locate_sequences(
     start, end = tl.where(is_good, start, 0), tl.where(is_good, end, 0)
     is_good &= end - start <= tables.max_keys
     if pages is not None:
-        is_good &= _count_bad_pages(pages, tables.key_batches, number, start, end) == 0
+        first, last = keys_in_any_window(window, rows, end - start)
+        is_good &= (
+            _count_bad_pages(pages, tables.key_batches, number, start + first, start + last) == 0
+        )
 
     place = places + number.to(tl.int64) * PLACE_SIZE
     tl.store(place, query_batch)

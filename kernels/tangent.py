@@ -16,7 +16,7 @@ from sdpa._kernels.forward import load_keys, origin, store_rows
 from sdpa._kernels.scores import HIDDEN, bias_and_hide, distances, mask_address, scale_and_cap
 from sdpa._kernels.sequences import Sequence, find_sequence, key_slots
 from sdpa._kernels.tiles import address, load_tile, program_place
-from sdpa._kernels.window import count_tiles, tile_at, walk_keys, without_masked_tiles
+from sdpa._kernels.window import count_tiles, is_read, tile_at, walk_keys, without_masked_tiles
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -112,8 +112,9 @@ def tangent(
 def _load(
     call: Call, view: View, sequence: Sequence, head: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
-    batch, slots = key_slots(call, sequence, keys, keys < sequence.keys)
-    return load_tile(view, batch, head, slots, keys < sequence.keys)
+    present = is_read(call, sequence, keys)
+    batch, slots = key_slots(call, sequence, keys, present)
+    return load_tile(view, batch, head, slots, present)
 
 
 @triton.jit

@@ -21,7 +21,7 @@ def load_tile(
 ) -> tl.tensor:
     """(rows, tile_width), with zeros in the padding and in the rows that are not `present`."""
     pointers, inside = _tile(view, address(view, batch, head, rows), present)
-    return tl.load(pointers, inside, other=0.0)
+    return tl.load(pointers, inside, other=0)
 
 
 @triton.jit

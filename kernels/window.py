@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from sdpa._kernels.call import Call
-from sdpa._kernels.sequences import Sequence
+from sdpa._kernels.sequences import Sequence, keys_in_any_window
 
 LIST_HEADER = tl.constexpr(2)
 
@@ -33,6 +33,16 @@ def is_visible(call: Call, sequence: Sequence, rows: tl.tensor, keys: tl.tensor)
     if call.window.highest is not None:
         visible = visible & (keys <= rows + (sequence.shift + call.window.highest))
     return visible
+
+
+@triton.jit
+def is_read(call: Call, sequence: Sequence, keys: tl.tensor) -> tl.tensor:
+    """Not so for slots past the sequence's end, nor for pages outside every row's window."""
+    present = keys < sequence.keys
+    if call.pages is not None:
+        begin, end = keys_in_any_window(call.window, sequence.rows, sequence.keys)
+        present = (keys >= begin) & (keys < end)
+    return present
 
 
 @triton.jit

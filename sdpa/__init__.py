@@ -8,6 +8,7 @@ from sdpa._api.dense import attention
 from sdpa._api.drop_in import scaled_dot_product_attention
 from sdpa._api.explanation import explain
 from sdpa._api.merging import merge
+from sdpa._api.quantization import quantize
 from sdpa._backends.kernel import SUBCLASS_RULES as _SUBCLASS_RULES
 from sdpa._dispatch.forcing import backend
 from sdpa._routing.activate import activate, deactivate
@@ -30,6 +31,7 @@ __all__ = [
     "flash_attn",
     "graphed",
     "merge",
+    "quantize",
     "scaled_dot_product_attention",
 ]
 

@@ -38,6 +38,16 @@ TensorView by_head(TensorView vector) {
   return vector;
 }
 
+TensorView scales_of(const Argument& bytes, const char* name, const Tensor& tensor) {
+  const Argument scales(name, tensor, 3, bytes);
+  scales.check_dtype({ScalarType::Float});
+  const auto size = [&](int dim) { return scales.sizes[dim] == 1 ? 1 : bytes.sizes[dim]; };
+  scales.check_shape({size(0), size(1), size(2)}, "(batch, heads, keys), or 1 for any of them,");
+  // An empty tensor has no address, but must not pass for an absent one.
+  static float nothing = 0;
+  return tensor.numel() == 0 ? TensorView{&nothing} : scales.view();
+}
+
 bool spans(const int32_t* offsets, int64_t sequences, int64_t total) {
   return offsets[0] == 0 && offsets[sequences] == total;
 }
@@ -52,7 +62,7 @@ bool sees_few_keys(const ForwardParams& params) {
 
 }  // namespace
 
-const Kernels kCpuKernels{"CPU", kOnEveryDevice | kMask};
+const Kernels kCpuKernels{"CPU", kOnEveryDevice | kMask | kKeyScales | kValueScales};
 const Kernels kCudaKernels{"CUDA", kOnEveryDevice};
 
 Call::Call(const Kernels& kernels, const AttentionArguments& arguments, ForwardParams& params)
@@ -68,6 +78,8 @@ Call::Call(const Kernels& kernels, const AttentionArguments& arguments, ForwardP
              kOptionNames[__builtin_ctzll(unlisted)]);
   check_bounds(arguments);
   read_inputs(params);
+  params.window = {window_side(arguments.window_left), window_side(arguments.window_right),
+                   arguments.diagonal, arguments.bottom_right};
   read_sequences(params);
   read_score_options(params);
   read_dropout(params.dropout);
@@ -78,8 +90,16 @@ Call::Call(const Kernels& kernels, const AttentionArguments& arguments, ForwardP
 void Call::read_inputs(ForwardParams& params) const {
   query_.check_dtype(
       {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half, ScalarType::Double});
-  key_.check_dtype({query_.dtype});
-  value_.check_dtype({query_.dtype});
+  if (arguments_.key_scales || arguments_.value_scales) {
+    SDPA_CHECK(arguments_.key_scales && arguments_.value_scales,
+               "key_scales and value_scales must be given together");
+    key_.check_dtype({ScalarType::Char, ScalarType::Float8_e4m3fn});
+    params.key_scales = scales_of(key_, "key_scales", *arguments_.key_scales);
+    params.value_scales = scales_of(value_, "value_scales", *arguments_.value_scales);
+  } else {
+    key_.check_dtype({query_.dtype});
+  }
+  value_.check_dtype({key_.dtype});
   params.heads = query_.sizes[1];
   params.rows = query_.sizes[2];
   params.key_dim = query_.sizes[3];
@@ -158,8 +178,6 @@ void Call::read_score_options(ForwardParams& params) const {
   SDPA_CHECK(given.softcap == 0 || (0x1p-100 <= given.softcap && given.softcap <= 0x1p100),
              "softcap must be between 2**-100 and 2**100, or 0 for none, got ", given.softcap);
   params.softcap = given.softcap;
-  params.window = {window_side(given.window_left), window_side(given.window_right), given.diagonal,
-                   given.bottom_right};
 
   if (given.mask) {
     params.mask =
@@ -224,6 +242,7 @@ TensorView Call::per_row(const char* name, const Tensor& tensor,
 }
 
 Tangents Call::read_tangents(const TangentArguments& given, ForwardParams& params) const {
+  SDPA_CHECK(!params.key_scales, "no kernel has derivatives with 8-bit keys and values");
   params.may_decode = false;
   Tangents tangents;
   if (given.query) tangents.query = like_input("tangent_query", *given.query, query_);
@@ -304,6 +323,7 @@ std::array<Tensor, 5> Call::allocate_gradients(const GradientArguments& given,
                                                BackwardParams& params) const {
   SDPA_CHECK(!arguments_.cache_index && !arguments_.block_table,
              "attention through cache_index or block_table has no gradient");
+  SDPA_CHECK(!params.key_scales, "no kernel has derivatives with 8-bit keys and values");
   params.grad_out = like_out("grad_out", given.grad_out, params);
   params.out = like_out("out", given.out, params);
   params.row_max = per_row("row_max", given.row_max, params);

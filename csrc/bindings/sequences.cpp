@@ -39,8 +39,8 @@ void check_key_slots(const ForwardParams& params, int64_t i) {
   }
 }
 
-void check_pages(const ForwardParams& params, const Sequence& sequence) {
-  const Range pages = Range{0, sequence.keys}.shifted(sequence.first_key).tiles(sequence.page_size);
+void check_pages(const ForwardParams& params, const Sequence& sequence, Range keys) {
+  const Range pages = keys.shifted(sequence.first_key).tiles(sequence.page_size);
   for (int64_t i = pages.begin; i < pages.end; ++i) {
     SDPA_CHECK(0 <= sequence.pages[i] && sequence.pages[i] < params.key_batches, "block_table[",
                sequence.index, ", ", i, "] must be one of the cache's ", params.key_batches,
@@ -79,7 +79,7 @@ const int32_t* TableReader::contents(const Argument& table) {
   return static_cast<const int32_t*>(dense.const_data_ptr());
 }
 
-void check_table_values(ForwardParams& params) {
+void check_table_values(ForwardParams& params, std::optional<int64_t> last_keys) {
   const SequenceTables& tables = params.tables;
   if (tables.cu_seqlens_q) {
     check_offsets("cu_seqlens_q", tables.cu_seqlens_q, params.sequences, params.rows, "query rows");
@@ -92,7 +92,11 @@ void check_table_values(ForwardParams& params) {
   for (int64_t i = 0; i < params.sequences; ++i) {
     check_key_slots(params, i);
     const Sequence sequence(params, i);
-    if (sequence.pages) check_pages(params, sequence);
+    if (sequence.pages) {
+      check_pages(params, sequence,
+                  last_keys ? Range{larger(sequence.keys - *last_keys, 0), sequence.keys}
+                            : sequence.keys_seen_by_any({0, sequence.rows}));
+    }
     max_rows = larger(max_rows, sequence.rows);
     max_keys = larger(max_keys, sequence.keys);
   }

@@ -27,6 +27,7 @@ class TableReader {
 // For tables in host memory: checks every offset, length, index and page number that a kernel
 // will use, and tightens max_rows and max_keys to the true maxima. Of the parameters it reads the
 // tables, sequences, rows, keys, key_batches and those two bounds.
-void check_table_values(ForwardParams& params);
+// Only the pages in some row's window must exist, or else those of each sequence's `last_keys`.
+void check_table_values(ForwardParams& params, std::optional<int64_t> last_keys = {});
 
 }  // namespace sdpa::bindings

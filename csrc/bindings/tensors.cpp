@@ -18,6 +18,10 @@ Dtype kernel_dtype(ScalarType dtype) {
       return Dtype::kFloat64;
     case ScalarType::Float:
       return Dtype::kFloat32;
+    case ScalarType::Char:
+      return Dtype::kInt8;
+    case ScalarType::Float8_e4m3fn:
+      return Dtype::kFloat8;
     default:
       fail("no kernel reads ", NameOf{dtype});
   }

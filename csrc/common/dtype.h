@@ -10,7 +10,7 @@
 
 namespace sdpa {
 
-enum class Dtype : int32_t { kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class Dtype : int32_t { kBool, kFloat16, kBFloat16, kFloat32, kFloat64, kInt8, kFloat8 };
 
 // The bindings refuse such a call, so this is a bug of ours. Worker threads cannot throw.
 [[noreturn]] __attribute__((cold, noinline)) inline void unexpected(Dtype dtype) {
@@ -21,6 +21,8 @@ enum class Dtype : int32_t { kBool, kFloat16, kBFloat16, kFloat32, kFloat64 };
 constexpr int64_t element_bytes(Dtype dtype) {
   switch (dtype) {
     case Dtype::kBool:
+    case Dtype::kInt8:
+    case Dtype::kFloat8:
       return 1;
     case Dtype::kFloat16:
     case Dtype::kBFloat16:
@@ -45,6 +47,10 @@ constexpr const char* name_of(Dtype dtype) {
       return "float32";
     case Dtype::kFloat64:
       return "float64";
+    case Dtype::kInt8:
+      return "int8";
+    case Dtype::kFloat8:
+      return "float8_e4m3fn";
   }
   unexpected(dtype);
 }

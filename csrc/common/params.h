@@ -76,6 +76,7 @@ struct ForwardParams {
   int64_t value_dim = 0;
 
   TensorView query, key, value, mask;
+  TensorView key_scales, value_scales;  // Float32, one for each row of 8-bit keys and values.
   TensorView alibi_slopes;  // (sequence, head), in the accumulation type like the next three.
   TensorView sinks;         // (any, head)
   TensorView row_max, row_sum;

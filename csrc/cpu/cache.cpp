@@ -1,7 +1,8 @@
 #include "cpu/cache.h"
 
 #include "common/sequence.h"
-#include "cpu/elements.h"
+#include "cpu/buffer.h"
+#include "cpu/quantize.h"
 
 namespace sdpa::cpu {
 namespace {
@@ -17,6 +18,7 @@ template <class Element>
 struct Row {
   Row(const TensorView& view, int64_t batch, int64_t head, int64_t row)
       : data(view.at<Element>(batch, head, row)), stride(view.column_stride) {}
+  explicit Row(Element* elements) : data(elements), stride(1) {}
 
   Element& operator[](int64_t column) const { return data[column * stride]; }
 
@@ -62,17 +64,40 @@ void with_types(Dtype dtype, const Rotation& rotation, const Visit& visit) {
   with_element<float>(dtype, with_angle);
 }
 
+// `scratch` has room for the row. Returns its scale.
+template <class Element>
+float quantize_into(const TensorView& to, Slot slot, int64_t head, Row<Element> row, int64_t dim,
+                    float* scratch) {
+  for (int64_t d = 0; d < dim; ++d) scratch[d] = widen(row[d]);
+  return with_byte(to.dtype, [&](auto byte) {
+    return quantize_row(scratch, dim, to.at<decltype(byte)>(slot.batch, head, slot.row),
+                        to.column_stride);
+  });
+}
+
+// The keys, or the values.
+struct Side {
+  const TensorView &tokens, &cache, &scales;
+  int64_t dim;
+  Rotation rotation;
+};
+
 template <class Element, class Angle>
-void append_head(const AppendParams& params, const TensorView& tokens, const TensorView& cache,
-                 int64_t head, int64_t dim, const Rotation& rotation) {
+void append_head(const AppendParams& params, const Side& side, int64_t head, Element* turned,
+                 float* scratch) {
   for (int64_t index = 0; index < params.sequences; ++index) {
     const Sequence sequence(params, index);
     const int64_t old_keys = sequence.keys - params.rows;  // Negative if tokens fall in padding.
     for (int64_t key = larger(old_keys, int64_t{0}); key < sequence.keys; ++key) {
       const Slot slot = sequence.slot(key);
-      rotate_row<Element, Angle>(rotation, sequence.first_key + key,
-                                 {tokens, index, head, key - old_keys},
-                                 {cache, slot.batch, head, slot.row}, dim);
+      const Row<Element> to =
+          side.scales ? Row<Element>(turned) : Row<Element>(side.cache, slot.batch, head, slot.row);
+      rotate_row<Element, Angle>(side.rotation, sequence.first_key + key,
+                                 {side.tokens, index, head, key - old_keys}, to, side.dim);
+      if (!side.scales) continue;
+      const float scale = quantize_into(side.cache, slot, head, to, side.dim, scratch);
+      *side.scales.at<float>(slot.batch, head, slot.row) = scale;
+      if (params.is_latent) *params.value_scales.at<float>(slot.batch, head, slot.row) = scale;
     }
   }
 }
@@ -97,17 +122,40 @@ void rotary(const RotaryParams& params, const ThreadPool& pool) {
 
 // Workers share out heads, not sequences, so two sequences that name one slot never race for it.
 void append(const AppendParams& params, const ThreadPool& pool) {
-  const int64_t heads = params.key_heads + params.value_heads;
+  const int64_t heads = params.key_heads + (params.is_latent ? 0 : params.value_heads);
   const int64_t width = params.key_heads * params.key_dim + params.value_heads * params.value_dim;
   const int64_t workers = workers_for(pool, heads, params.sequences * params.rows * width);
-  with_types(params.key.dtype, params.rotation, [&](auto element, auto angle) {
-    const auto write = append_head<decltype(element), decltype(angle)>;
-    share_out(pool, workers, heads, [&](int64_t, int64_t head) {
-      if (head < params.key_heads) {
-        write(params, params.new_key, params.key, head, params.key_dim, params.rotation);
-      } else {
-        write(params, params.new_value, params.value, head - params.key_heads, params.value_dim,
-              {});
+  const Side keys{params.new_key, params.key, params.key_scales, params.key_dim, params.rotation};
+  const Side values{params.new_value, params.value, params.value_scales, params.value_dim, {}};
+  const int64_t spare_rows = params.key_scales ? larger(workers, 1) : 0;
+  const int64_t dim = params.key_scales ? larger(params.key_dim, params.value_dim) : 0;
+  with_types(params.new_key.dtype, params.rotation, [&](auto element, auto angle) {
+    const Buffer<decltype(element)> turned(spare_rows, dim);
+    const Buffer<float> scratch(spare_rows, dim);
+    share_out(pool, workers, heads, [&](int64_t worker, int64_t head) {
+      const bool is_key = head < params.key_heads;
+      append_head<decltype(element), decltype(angle)>(params, is_key ? keys : values,
+                                                      is_key ? head : head - params.key_heads,
+                                                      turned[worker], scratch[worker]);
+    });
+  });
+}
+
+void quantize(const QuantizeParams& params, const ThreadPool& pool) {
+  constexpr int64_t kRowsPerItem = 64;
+  const Range all{0, params.batch * params.heads * params.rows};
+  const int64_t items = ceil_div(all.size(), kRowsPerItem);
+  const int64_t workers = workers_for(pool, items, all.size() * params.dim);
+  const Buffer<float> scratch(larger(workers, 1), params.dim);
+  with_types(params.in.dtype, {}, [&](auto element, auto) {
+    share_out(pool, workers, items, [&](int64_t worker, int64_t item) {
+      const Range own = all.tile(item, kRowsPerItem);
+      for (int64_t index = own.begin; index < own.end; ++index) {
+        const int64_t head = index / params.rows % params.heads;
+        const Slot slot{index / params.rows / params.heads, index % params.rows};
+        const Row<decltype(element)> row(params.in, slot.batch, head, slot.row);
+        *params.scales.at<float>(slot.batch, head, slot.row) =
+            quantize_into(params.out, slot, head, row, params.dim, scratch[worker]);
       }
     });
   });

@@ -14,6 +14,8 @@ namespace sdpa::cpu {
 // Enumerations, so that they copy like integers but never convert to numbers by accident.
 enum class Half : uint16_t {};
 enum class BFloat16 : uint16_t {};
+enum class Int8 : int8_t {};
+enum class Float8 : uint8_t {};      // e4m3fn: it has no infinity, and all ones are NaN.
 enum class Visibility : uint8_t {};  // A boolean mask's element: reads as a bias of 0 or -inf.
 
 using Pair = uint32_t;  // Two bfloat16, the first in the low half.
@@ -67,11 +69,25 @@ inline __attribute__((always_inline)) Floats half_value(Bits bits) {
   return bit_cast<Floats>(size | ((bits & 0x8000) << 16));
 }
 
+// Of a Float8 that is sign-extended to 16 bits: the half that is 1 / kFloat8OverHalf of it. After
+// the shift, the exponent's top bit is a copy of the sign. The sum flips it only for a NaN.
+constexpr float kFloat8OverHalf = 256;
+template <class Shorts>
+inline __attribute__((always_inline)) Shorts float8_as_half(Shorts extended) {
+  const Shorts shifted = extended << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
 inline double widen(double element) { return element; }
 inline float widen(float element) { return element; }
 inline float widen(Half element) { return half_value<float>(static_cast<uint32_t>(element)); }
 inline float widen(BFloat16 element) {
   return bit_cast<float>(static_cast<uint32_t>(element) << 16);
+}
+inline float widen(Int8 element) { return static_cast<int8_t>(element); }
+inline float widen(Float8 element) {
+  const uint16_t bits = float8_as_half<uint16_t>(static_cast<int8_t>(element));
+  return kFloat8OverHalf * widen(static_cast<Half>(bits));
 }
 inline float widen(Visibility element) { return element == Visibility{} ? -kInfinity<float> : 0; }
 
@@ -104,8 +120,18 @@ inline __attribute__((always_inline)) auto with_element(Dtype dtype, Visit&& vis
       if constexpr (!kInFloat) return visit(double{});
       break;
     case Dtype::kBool:
+    case Dtype::kInt8:
+    case Dtype::kFloat8:
       break;
   }
+  unexpected(dtype);
+}
+
+// The same for keys and values that come with scales.
+template <class Visit>
+inline __attribute__((always_inline)) auto with_byte(Dtype dtype, Visit&& visit) {
+  if (dtype == Dtype::kInt8) return visit(Int8{});
+  if (dtype == Dtype::kFloat8) return visit(Float8{});
   unexpected(dtype);
 }
 

@@ -47,15 +47,19 @@ class FaintCells {
     Vector<Real> largest{};
     const int64_t dim = params_.key_dim, stride = params_.key.column_stride;
     const Range keys = sequence.keys_seen_by_any({0, sequence.rows});
-    with_element<Real>(params_.key.dtype, [&](auto element) {
+    const auto take_in = [&](auto element) {
       for (int64_t key = keys.begin; key < keys.end; ++key) {
         const auto* row = params_.key.at<decltype(element)>(sequence.key_batch, key_head, key);
+        const TensorView& scales = params_.key_scales;
+        const Real scale = scales ? *scales.at<float>(sequence.key_batch, key_head, key) : 1;
         for (int64_t d = 0; d < dim; d += kLanes<Real>) {
-          const Vector<Real> size = abs(load_some<Real>(row + d * stride, stride, dim - d));
+          const Vector<Real> size = abs(scale * load_some<Real>(row + d * stride, stride, dim - d));
           largest = max(min(size, splat(kInfinity<Real>)), largest);
         }
       }
-    });
+    };
+    params_.key_scales ? with_byte(params_.key.dtype, take_in)
+                       : with_element<Real>(params_.key.dtype, take_in);
     known_sequence_ = sequence.index;
     known_head_ = key_head;
     return known_largest_ = max_lane(largest);

@@ -14,10 +14,16 @@ namespace sdpa::cpu::SDPA_ISA {
 // narrower vectors that would ask for each line several times, so register tiles take shares.
 constexpr bool kLoadsPrefetch = kVectorBytes >= kCacheLine;
 
+// The keys of a step, and so how far ahead its loads ask. Bytes go by too fast for the least step.
+constexpr int64_t step_of_loads(int64_t element_bytes) {
+  return element_bytes == 1 ? 4 * kLeastDecodeStep : kLeastDecodeStep;
+}
+
 // One step's keys or values, by address, which hides any paging. The next step's follow them.
 template <class Element>
 struct RowsInPlace {
   using Real = Accumulator<Element>;
+  static constexpr int64_t kAhead = step_of_loads(sizeof(Element));
 
   // Asks for the next step's rows in order, a share at each call.
   class Lookahead {
@@ -49,7 +55,7 @@ struct RowsInPlace {
   };
 
   SDPA_INLINE Vector<Real> load_whole(int64_t key, int64_t column) const {
-    if constexpr (kLoadsPrefetch) __builtin_prefetch(rows[key + kLeastDecodeStep] + column);
+    if constexpr (kLoadsPrefetch) __builtin_prefetch(rows[key + kAhead] + column);
     return load(rows[key] + column);
   }
 
@@ -57,14 +63,30 @@ struct RowsInPlace {
   SDPA_INLINE Vector<Real> load_ragged(int64_t key, int64_t column) const {
     if constexpr (kLoadsPrefetch) {
       // Such rows straddle cache lines, so the load may end in a line that no other begins in.
-      const char* next = reinterpret_cast<const char*>(rows[key + kLeastDecodeStep] + column);
+      const char* next = reinterpret_cast<const char*>(rows[key + kAhead] + column);
       __builtin_prefetch(next);
       __builtin_prefetch(next + PartialBytes::span((dim - column) * sizeof(Element)) - 1);
     }
     return load_first<Real>(rows[key] + column, dim - column);
   }
 
+  // The scales of 8-bit rows stay out of the products: each multiplies a score, or a weight.
+  void scale_columns(Matrix<Real> matrix, int64_t height) const {
+    if constexpr (sizeof(Element) == 1) {
+      for (int64_t key = 0; key < count; key += kLanes<Real>) {
+        const Vector<Real> factors = load(scales + key);
+        for (int64_t row = 0; row < height; ++row)
+          store(matrix[row] + key, load(matrix[row] + key) * factors);
+      }
+    }
+  }
+
+  RowsInPlace part(Range places) const {
+    return {rows + places.begin, scales + places.begin, places.size(), dim, prefetches};
+  }
+
   const Element* const* rows;
+  const float* scales;
   int64_t count, dim;
   bool prefetches;
 };
@@ -76,7 +98,8 @@ class TileInPlace {
   TileInPlace(const KeyRows& tile, Range upcoming, int64_t step, bool streams)
       : dim_(tile.columns) {
     // Rows that follow this closely are read at a pace that the hardware's prefetcher keeps.
-    prefetches_ = !streams && tile.tensor.row_stride * int64_t{sizeof(Element)} >= 2 * kCacheLine;
+    prefetches_ = !streams && (sizeof(Element) == 1 ||
+                               tile.tensor.row_stride * int64_t{sizeof(Element)} >= 2 * kCacheLine);
     int64_t count = 0;
     const auto add = [&](const TensorRows& run, int64_t) {
       const Matrix<Element> source = run.as<Element>();
@@ -90,16 +113,36 @@ class TileInPlace {
     ahead.for_each_run(add);
     std::fill(rows_ + count, rows_ + round_up(tile.keys.size(), kLeastDecodeStep) + step,
               rows_[count - 1]);
+    if constexpr (sizeof(Element) == 1) gather_scales(tile, upcoming);
   }
 
   RowsInPlace<Element> step(Range places) const {
-    return {rows_ + places.begin, places.size(), dim_, prefetches_};
+    return RowsInPlace<Element>{rows_, scales_, 0, dim_, prefetches_}.part(places);
   }
 
  private:
+  void gather_scales(KeyRows tile, Range upcoming) {
+    tile.for_each_run([&](const TensorRows& run, int64_t place) {
+      const Matrix<float> scales = tile.scales_of(run);
+      const int64_t rows = run.rows.size();
+      if (scales.stride == 1) return void(std::copy_n(scales.data, rows, scales_ + place));
+      SDPA_UNROLL_BY(4)
+      for (int64_t row = 0; row < rows; ++row) scales_[place + row] = *scales[row];
+    });
+    std::fill_n(scales_ + tile.keys.size(), kLeastDecodeStep, 0.0f);
+    tile.keys = upcoming;
+    tile.for_each_run([&](const TensorRows& run, int64_t) {
+      const Matrix<float> scales = tile.scales_of(run);
+      const int64_t in_a_line = larger(kCacheLine / sizeof(float) / larger(scales.stride, 1), 1);
+      for (int64_t row = 0; row < run.rows.size(); row += in_a_line)
+        __builtin_prefetch(scales[row], 0, 2);
+    });
+  }
+
   int64_t dim_;
   bool prefetches_;
   const Element* rows_[kDecodeKeyTile + kKeyTile];
+  float scales_[kDecodeKeyTile + kLeastDecodeStep];
 };
 
 template <class Real>
@@ -164,6 +207,7 @@ void dot(Matrix<Real> scores, Matrix<Real> queries, int64_t rows, const RowsInPl
       score_register_tile<size>(scores.from(row), queries.from(row), keys, key);
     }
   });
+  keys.scale_columns(scores, rows);
 }
 
 // output[row] = output[row] * rescale[row] + sum over keys of weights[row][key] * values[key]
@@ -234,6 +278,7 @@ struct WeightedSum {
 template <class Real, class Element>
 void sum_over_keys(Matrix<Real> sums, Matrix<Real> weights, const Real* rescale, int64_t rows,
                    const RowsInPlace<Element>& values) {
+  values.scale_columns(weights, rows);
   WeightedSum<Element>{sums, weights, rescale, values}.run(rows);
 }
 

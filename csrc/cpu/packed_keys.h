@@ -19,10 +19,8 @@ struct PackedKeys {
   void pack(const KeyRows& from, Prefetcher& upcoming) {
     prefetcher = &upcoming;
     count = from.keys.size();
-    from.for_each_run([&](const TensorRows& run, int64_t place) {
-      if (row_major.data) pack_row_major<Real>(row_major.from(place), run);
-      if (transposed.data) pack_transposed<Real>(transposed.from(0, place), run);
-    });
+    if (row_major.data) pack_keys<Real>(row_major, from);
+    if (transposed.data) pack_keys_transposed<Real>(transposed, from);
   }
 
   int64_t dim, count = 0;

@@ -33,6 +33,12 @@ struct KeyRows {
   int64_t head;
   Range keys;
   int64_t columns;
+  const TensorView* scales = nullptr;  // Of 8-bit ones.
+
+  // Those of one of its runs, as a column.
+  Matrix<float> scales_of(const TensorRows& run) const {
+    return {scales->at<float>(run.batch, run.head, run.rows.begin), scales->row_stride};
+  }
 
   // Calls visit(rows, how many came before) for each evenly strided run.
   template <class Visit>
@@ -49,12 +55,14 @@ struct KeyRows {
 
 inline KeyRows key_rows(const ForwardParams& params, const Sequence& sequence, int64_t query_head,
                         Range keys) {
-  return {params.key, sequence, params.key_head(query_head), keys, params.key_dim};
+  return {params.key, sequence,       params.key_head(query_head),
+          keys,       params.key_dim, params.key_scales ? &params.key_scales : nullptr};
 }
 
 inline KeyRows value_rows(const ForwardParams& params, const Sequence& sequence, int64_t query_head,
                           Range keys) {
-  return {params.value, sequence, params.value_head(query_head), keys, params.value_dim};
+  return {params.value, sequence,         params.value_head(query_head),
+          keys,         params.value_dim, params.value_scales ? &params.value_scales : nullptr};
 }
 
 // The products that an operand takes part in: over the head dim, or over its rows.
@@ -163,6 +171,57 @@ void pack_row_major(Matrix<Real> to, const TensorRows& from, Real factor = 1) {
                   factor * load_some<Real>(source[row] + column * stride, stride, count));
           });
     }
+  });
+}
+
+// The two below, for a run of 8-bit keys.
+template <class Real, bool kTransposes>
+__attribute__((noinline)) void dequantize(Matrix<Real> to, const TensorRows& from,
+                                          Matrix<float> scales) {
+  const int64_t rows = from.rows.size(), columns = from.columns;
+  with_byte(from.tensor.dtype, [&](auto byte) SDPA_INLINED {
+    const auto source = from.as<decltype(byte)>();
+    if constexpr (kTransposes) {
+      for_each_square_of<Real>(
+          rows, columns, from.tensor.column_stride,
+          [&](int64_t row, int64_t height, int64_t column, int64_t stride,
+              int64_t width) SDPA_INLINED {
+            Vector<Real> square[kLanes<Real>];
+            load_transposed<Real>(square, source.from(row, column * stride), stride, height, width);
+            const Vector<Real> factors = load_some<Real>(scales[row], scales.stride, height);
+            SDPA_UNROLL for (int i = 0; i < kLanes<Real>; ++i) {
+              if (i < width) store(to[column + i] + row, factors * square[i]);
+            }
+          });
+    } else {
+      for (int64_t row = 0; row < rows; ++row) {
+        const Real factor = *scales[row];
+        for_each_vector_of_row<Real>(
+            columns, from.tensor.column_stride,
+            [&](int64_t column, int64_t stride, int64_t count) SDPA_INLINED {
+              store(to[row] + column,
+                    factor * load_some<Real>(source[row] + column * stride, stride, count));
+            });
+      }
+    }
+  });
+}
+
+// to[key][column]
+template <class Real>
+void pack_keys(Matrix<Real> to, const KeyRows& from) {
+  from.for_each_run([&](const TensorRows& run, int64_t place) {
+    if (from.scales) return dequantize<Real, false>(to.from(place), run, from.scales_of(run));
+    pack_row_major<Real>(to.from(place), run);
+  });
+}
+
+// to[column][key]
+template <class Real>
+void pack_keys_transposed(Matrix<Real> to, const KeyRows& from) {
+  from.for_each_run([&](const TensorRows& run, int64_t place) {
+    if (from.scales) return dequantize<Real, true>(to.from(0, place), run, from.scales_of(run));
+    pack_transposed<Real>(to.from(0, place), run);
   });
 }
 

@@ -78,21 +78,19 @@ class Products<BFloat16> {
     pair_rows(to.row_major, widened(to.dim), {0, rows}, to.dim);
   }
 
+  // A pair always begins at an even key. Otherwise a row's sums would depend on which other rows
+  // share its block, and so on the batch and the threads.
   void pack(Keys& to, const KeyRows& from, int64_t /* rows */) {
-    const int64_t keys = from.keys.size();
-    to.first_key = from.keys.begin;
+    const int64_t gap = from.keys.begin % 2, keys = gap + from.keys.size();
+    to.first_key = from.keys.begin - gap;
     if (to.row_major.data) {
-      const Matrix<float> row_major = widened(to.dim);
-      from.for_each_run([&](const TensorRows& run, int64_t place) {
-        pack_row_major(row_major.from(place), run);
-      });
-      pair_columns(to.row_major, row_major, keys, to.dim, pairs_in(to.dim));
+      pack_keys(widened(to.dim), from);
+      pair_columns(to.row_major.from(gap), widened(to.dim), keys - gap, to.dim, pairs_in(to.dim));
     }
     if (to.transposed.data) {
       const Matrix<float> transposed = widened(kKeyTile + kWidth);
-      from.for_each_run([&](const TensorRows& run, int64_t place) {
-        pack_transposed<float>(transposed.from(0, place), run);
-      });
+      for (int64_t d = 0; gap && d < to.dim; ++d) *transposed[d] = 0;
+      pack_keys_transposed(transposed.from(0, gap), from);
       pair_columns(to.transposed, transposed, to.dim, keys, Keys::padded_pairs(keys));
     }
   }

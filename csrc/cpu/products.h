@@ -64,16 +64,12 @@ class Products {
 
   // For a block of this many rows.
   void pack(Keys& to, const KeyRows& from, int64_t rows) {
-    const bool is_in_place = reads_in_place(to, from.tensor, rows);
     to.first_key = from.keys.begin;
     to.row_major = to.storage;
-    from.for_each_run([&](const TensorRows& run, int64_t place) {
-      if (is_in_place && run.rows.size() == from.keys.size()) {
-        to.row_major = run.as<Real>();
-      } else {
-        pack_row_major<Real>(to.storage.from(place), run);
-      }
-    });
+    const bool is_one_run = from.sequence.run_length(from.keys.begin) >= from.keys.size();
+    if (!(is_one_run && reads_in_place(to, from.tensor, rows)))
+      return pack_keys(to.row_major, from);
+    from.for_each_run([&](const TensorRows& run, int64_t) { to.row_major = run.as<Real>(); });
   }
 
   void dot(Matrix<Real> result, const Keys& keys, const Rows& rows, const Patch& patch,

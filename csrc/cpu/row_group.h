@@ -42,6 +42,7 @@ class RowGroup {
     sequence = Sequence(params_, index);
     first_head = head;
     rows = heads_ * sequence.rows;
+    grain = short_step(rows);
     seen_by_all_ = sequence.keys_seen_by_all({0, sequence.rows});
   }
 
@@ -78,11 +79,14 @@ class RowGroup {
   }
 
   // Calls visit(keys, values, their range) in steps, over all that the mask does not hide.
-  template <class Visit>
+  template <bool kTakesBytes = false, class Visit>
   void sweep(Range all_keys, Visit visit) {
     if (is_packed()) return sweep_packed(all_keys, visit);
-    with_element<Real>(params_.key.dtype,
-                       [&](auto element) { sweep_in_place<decltype(element)>(all_keys, visit); });
+    const auto in_place = [&](auto element) { sweep_in_place<decltype(element)>(all_keys, visit); };
+    if constexpr (kTakesBytes && std::is_same_v<Real, float>) {
+      if (params_.key_scales) return with_byte(params_.key.dtype, in_place);
+    }
+    with_element<Real>(params_.key.dtype, in_place);
   }
 
   // From a step's dot products to its scores. Lanes past the last key end up hidden.
@@ -100,6 +104,9 @@ class RowGroup {
 
   Sequence sequence;
   int64_t first_head = 0, rows = 0;
+  // The keys that softmax takes at once in place. That decides how sums round, so unlike the length
+  // of a step it does not depend on where the keys lie.
+  int64_t grain = 0;
   Prefetcher prefetcher;
   FunctionRunner functions;
 
@@ -113,10 +120,14 @@ class RowGroup {
            value.row_stride == params_.value_dim;
   }
 
-  // Enough keys to spread the cost of a step, and few enough to keep memory busy through it.
   int64_t step_in_place(int64_t folded_rows) const {
-    if (streams(folded_rows) || params_.functions) return kKeyTile;
-    if constexpr (kLoadsPrefetch) return kLeastDecodeStep;
+    return streams(folded_rows) ? kKeyTile : short_step(folded_rows);
+  }
+
+  // Enough keys to spread the cost of a step, and few enough to keep memory busy through it.
+  int64_t short_step(int64_t folded_rows) const {
+    if (params_.functions) return kKeyTile;
+    if constexpr (kLoadsPrefetch) return step_of_loads(element_bytes(params_.key.dtype));
     const int64_t key_bytes =
         larger(params_.key_dim, params_.value_dim) * element_bytes(params_.key.dtype);
     const int64_t step_bytes =
@@ -129,6 +140,7 @@ class RowGroup {
   // Keys that lie transposed, as some caches keep them, have no rows to read in place.
   bool packs(int64_t folded_rows) const {
     if (params_.key.column_stride != 1 || params_.value.column_stride != 1) return true;
+    if (params_.key_scales && std::is_same_v<Real, double>) return true;
     // In place, every score ends in a sum across lanes, which weighs more the shorter the keys are.
     const int64_t vectors = ceil_div(params_.key_dim, kLanes<Real>);
     return folded_rows >= std::clamp(3 * vectors, kLeastRowsToPack, kRowsAlwaysPacked);

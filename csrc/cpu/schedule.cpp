@@ -228,12 +228,11 @@ QueryBlock backward_block(const ForwardParams& params, const BackwardPlan& plan,
   return {sequence, head, plan.group_heads, {tile, tile + size}, part};
 }
 
-// For a group that is `shares` times one thread's share of the work. Each split leaves a state as
-// large as the output, which costs a tenth of the time once there are many rows: they get fewer.
-int64_t useful_splits(int64_t rows, int64_t keys, double shares) {
-  constexpr int64_t kLeastKeys = 2 * kKeyTile;
-  const int64_t per_thread = rows < kRowsAlwaysPacked ? 2 * kItemsPerThread : kItemsPerThread;
-  return smaller(std::ceil(shares * per_thread), keys / kLeastKeys);
+// Enough for one sequence to keep a large machine busy. Each split leaves a state as large as the
+// output, which costs a tenth of the time once there are many rows: they get fewer.
+int64_t splits_of(int64_t groups, int64_t rows, int64_t keys) {
+  const int64_t items = rows < kRowsAlwaysPacked ? 64 : 16;
+  return smaller(ceil_div(items, groups), keys / larger(2 * kKeyTile, 4 * rows));
 }
 
 }  // namespace
@@ -331,7 +330,7 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
     if (is_decoded(params, sequence))
       total_cost += decode_cost(params, sequence, {0, params.heads}, group);
   }
-  DecodePlan plan{useful_threads(params, total_cost, threads), group, false, {}, {}};
+  DecodePlan plan{useful_threads(params, total_cost, threads), group};
 
   plan.items.reserve(params.sequences * groups);
   for (int64_t index = 0; index < params.sequences; ++index) {
@@ -339,20 +338,25 @@ DecodePlan plan_decode(const ForwardParams& params, int64_t threads) {
     if (sequence.rows == 0 || !is_decoded(params, sequence)) continue;
     const Range keys = decoded_keys(params, sequence);
     const double cost = decode_cost(params, sequence, {0, params.heads}, group) / groups;
-    int64_t wanted = params.num_splits;
-    if (wanted == 0 && plan.workers > 1) {
-      wanted = useful_splits(group * sequence.rows, keys.size(), cost / total_cost * plan.workers);
-    }
-    const int64_t cells = ceil_div(keys.size(), kCellKeys);
-    const int64_t splits = std::clamp<int64_t>(wanted, 1, larger(cells, 1));
+    const int64_t rows = group * sequence.rows;
+    const int64_t wanted =
+        params.num_splits ? params.num_splits : splits_of(groups, rows, keys.size());
+    const int64_t splits = larger(smaller(wanted, ceil_div(keys.size(), kCellKeys)), 1);
+    const bool spreads =
+        splits > 1 && plan.workers > 1 && cost * plan.workers * kItemsPerThread > total_cost;
     plan.any_split |= splits > 1;
     for (int64_t head = 0; head < params.heads; head += group) {
-      for (int64_t split = 0; split < splits; ++split) {
-        const Range share{cells * split / splits * kCellKeys,
-                          cells * (split + 1) / splits * kCellKeys};
-        plan.items.push_back(
-            {index, head, keys.intersect(share.shifted(keys.begin)), split, splits, cost / splits});
+      const int64_t step = spreads ? 1 : splits;
+      for (int64_t first = 0; first < splits; first += step) {
+        plan.items.push_back({index,
+                              head,
+                              keys,
+                              splits,
+                              {first, first + step},
+                              plan.part_rows,
+                              cost * step / splits});
       }
+      if (spreads) plan.part_rows += splits * rows;
     }
   }
   plan.workers = smaller(plan.workers, larger(plan.items.size(), 1));

@@ -138,19 +138,31 @@ BackwardPlan plan_decode_backward(const BackwardParams& params, int64_t threads)
 // to runs of cells, so there it begins on a cell's edge, and no vector of keys spans two runs.
 Range decoded_keys(const ForwardParams& params, const Sequence& sequence);
 
-// All rows of one group, against a range of keys.
+// All rows of one group, against some splits of its keys. The splits decide how sums round, so they
+// depend on the sequence alone. Whether one item takes them all, or each is an item, does not.
 struct DecodeItem {
   int64_t sequence, first_head;
-  Range keys;
-  int64_t split, splits;  // Its place among the consecutive items that share these rows.
+  Range keys;  // Of all splits.
+  int64_t splits;
+  Range own;
+  int64_t first_part_row;  // Where spread splits leave their states.
   double cost;
+
+  bool is_spread() const { return own.size() < splits; }
+
+  Range keys_of(int64_t split) const {
+    const int64_t cells = ceil_div(keys.size(), kCellKeys);
+    const Range share{cells * split / splits * kCellKeys, cells * (split + 1) / splits * kCellKeys};
+    return keys.intersect(share.shifted(keys.begin));
+  }
 };
 
 struct DecodePlan {
   int64_t workers, group_heads;
-  bool any_split;
-  std::vector<DecodeItem> items;
-  std::vector<Run> runs;
+  bool any_split = false;
+  int64_t part_rows = 0;
+  std::vector<DecodeItem> items = {};
+  std::vector<Run> runs = {};
 };
 
 DecodePlan plan_decode(const ForwardParams& params, int64_t threads);

@@ -55,6 +55,8 @@ CUTE_DEVICE void with_element(Dtype dtype, Visit visit) {
       return visit(float{});
     case Dtype::kBool:
     case Dtype::kFloat64:
+    case Dtype::kInt8:
+    case Dtype::kFloat8:
       break;
   }
   __trap();

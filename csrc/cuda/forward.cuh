@@ -145,7 +145,7 @@ class ForwardBlock {
 
   // A bad page spoils its whole sequence, so the splits also share out those that none reads.
   CUTE_DEVICE bool has_sound_pages(Range tiles) const {
-    const Range keys{0, sequence_.keys};
+    const Range keys{mask_.first_seen(), mask_.last_seen() + 1};
     const Range read{tiles.begin * T::kKeyTile, tiles.end * T::kKeyTile};
     const Range share = keys.tile(work_.split, (mask_.keys + plan_.splits - 1) / plan_.splits);
     return sequence_.has_sound_pages(params_, keys.intersect(read)) &&
@@ -172,9 +172,11 @@ class ForwardBlock {
       return load_async<T::kThreads>(tile, mask_.keys, start, first_key, source.row_stride);
     }
     const int keys = mask_.keys - first_key;
-    const unsigned page_size = params_.keys, first_slot = sequence_.first_key + first_key;
+    const unsigned page_size = params_.keys, first_slot = sequence_.first_key;
+    // A page outside every window may have been freed, so its hidden keys repeat a visible one.
+    const int least = mask_.first_seen(), most = mask_.last_seen();
     gather_async<T::kThreads>(tile, keys, [&](int key) {
-      const unsigned slot = first_slot + min(key, keys - 1);
+      const unsigned slot = first_slot + min(max(first_key + key, least), most);
       return start + sequence_.pages[slot / page_size] * source.batch_stride +
              slot % page_size * source.row_stride;
     });

@@ -15,6 +15,10 @@ class Mask {
         begin_(narrow(sequence.diagonal - sequence.left)),
         end_(narrow(sequence.diagonal + sequence.right + 1)) {}
 
+  // The first and the last key that any row sees.
+  CUTE_DEVICE int first_seen() const { return max(begin_, 0); }
+  CUTE_DEVICE int last_seen() const { return min(rows - 1 + end_, keys) - 1; }
+
   // Whether each row from `first_row` to `last_row` sees a whole tile of keys. Most tiles are so.
   CUTE_DEVICE bool shows_all(int first_row, int last_row, int first_key, int key_tile) const {
     return (last_row < rows) & (last_row + begin_ <= first_key) &

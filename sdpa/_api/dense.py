@@ -52,6 +52,8 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
     return_lse: bool = False,
     score_mod: Callable[..., Any] | None = None,
     block_mask: "BlockMask | None" = None,
+    key_scales: Tensor | None = None,
+    value_scales: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over `(..., heads, length, dim)` tensors. Keys and values may have fewer heads.
 
@@ -68,10 +70,11 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
         return_lse: Also returns each row's differentiable log-sum-exp, `(..., heads, length)`.
         score_mod: `(score, batch, head, row, key) -> score`, after softcap and ALiBi.
         block_mask: A `BlockMask`, as `sdpa.flex_attention.create_block_mask` makes.
+        key_scales, value_scales: `(..., heads, keys)`, for the 8-bit tensors that `quantize` makes.
     """
     has_functions = score_mod is not None or block_mask is not None
     is_simple = alibi_slopes is None and sinks is None and not (return_lse or has_functions)
-    if is_simple and align in _ALIGNS:
+    if is_simple and key_scales is None and value_scales is None and align in _ALIGNS:
         left, right = _NO_WINDOW if window is None else _window_sides(window)
         out = try_short_path(
             query, key, value, mask, dropout_p, scale, True, 0 if causal else right, left,
@@ -82,6 +85,7 @@ def attention(  # type: ignore[misc]  # the overloads abbreviate the options
     problem = attention_problem(
         query, key, value, mask, causal, window, align, scale, dropout_p, return_lse,
         softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks,
+        key_scales=key_scales, value_scales=value_scales,
     )  # fmt: skip
     if has_functions:
         problem.score_mod, problem.block_mask = score_mod, block_mask

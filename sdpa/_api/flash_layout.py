@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa._core.checks import LARGEST_BYTE, check_scales
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem, Result
 from sdpa._core.symbolic import surely
@@ -113,6 +114,21 @@ def set_scoring(
     is_off = softcap is None or (isinstance(softcap, (int, float)) and softcap < 0)
     problem.softcap = 0.0 if is_off else softcap
     problem.alibi_slopes = alibi_slopes
+
+
+def set_scales(problem: Problem, k_scales: Tensor | None, v_scales: Tensor | None) -> None:
+    """They have the layout of flash-attn's keys and values, less the last dimension."""
+    if k_scales is None and v_scales is None and problem.key.dtype not in LARGEST_BYTE:
+        return
+    is_packed = problem.cu_seqlens_k is not None and problem.block_table is None
+    turned = []
+    for name, scales, tensor in (("k", k_scales, problem.key), ("v", v_scales, problem.value)):
+        batch, heads, length, _ = tensor.shape
+        shape = (length, heads) if is_packed else (batch, length, heads)
+        check_scales(f"{name}_scales", scales, tensor.dtype, shape, problem.query)
+        assert scales is not None
+        turned.append(scales.expand(batch, length, heads).transpose(1, 2))
+    problem.key_scales, problem.value_scales = turned
 
 
 def _is_int64(number: Any) -> bool:

@@ -9,7 +9,7 @@ from sdpa import _C
 from sdpa._backends.kernel import KernelBackend
 from sdpa._backends.pytorch import fuses_on_cpu
 from sdpa._compat.operators import has_float16_tiles
-from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, WINDOW
+from sdpa._core.options import DROPOUT, HINTS, SCALES, SEQUENCES, WINDOW
 from sdpa._core.problem import Problem
 from sdpa._core.transforms import outgrows_backward
 from sdpa._ops.pair import OperatorPair, OtherDerivatives
@@ -18,7 +18,7 @@ from sdpa._ops.registration import register_flex_operators, register_kernel_oper
 _OPTIONS = (
     *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
     *("score_mod", "block_mask"),
-    *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
+    *(*WINDOW, *DROPOUT, *SEQUENCES, *SCALES, *HINTS),
 )
 
 

@@ -13,6 +13,7 @@ from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.options import (
     DROPOUT,
     HINTS,
+    SCALES,
     SEQUENCES,
     TANGENT_ONLY,
     WINDOW,
@@ -34,7 +35,7 @@ _LONGEST = 2**29  # The kernels count rows and keys in int32, and add a window t
 _OPTIONS = (
     *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
     *("score_mod", "block_mask"),
-    *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
+    *(*WINDOW, *DROPOUT, *SEQUENCES, *SCALES, *HINTS),
 )
 
 

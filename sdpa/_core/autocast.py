@@ -25,8 +25,9 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
 
 def cast_inputs(problem: Problem, dtype: torch.dtype) -> None:
     problem.query = cast_if_eligible(problem.query, dtype)
-    problem.key = cast_if_eligible(problem.key, dtype)
-    problem.value = cast_if_eligible(problem.value, dtype)
+    if not problem.has_scales():
+        problem.key = cast_if_eligible(problem.key, dtype)
+        problem.value = cast_if_eligible(problem.value, dtype)
     # Unlike PyTorch, never round a mask: the kernels take float32 beside any dtype.
     if isinstance(problem.mask, Tensor) and problem.mask.dtype != dtype:
         problem.mask = cast_if_eligible(problem.mask, torch.float32)

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdpa._core.options import OPTIONS, SEQUENCE_TABLES, UNBOUNDED
+from sdpa._core.options import OPTIONS, SCALES, SEQUENCE_TABLES, UNBOUNDED
 from sdpa._core.problem import Problem
 from sdpa._core.symbolic import surely
+from sdpa._core.transforms import refuse_derivatives_of_bytes
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# The dtypes of keys and values that come with scales, and the largest number in each.
+LARGEST_BYTE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 _NUMBERS = (float, int, torch.SymFloat, torch.SymInt, Real)
 _BOUNDED_FLOATS = [(o.name, *o.bounds) for o in OPTIONS if o.type == "float" and o.bounds]
 _TABLES = [(o.name, len(o.axes), o.axes[0] == "offsets") for o in SEQUENCE_TABLES]
@@ -54,7 +57,9 @@ def check_inputs(problem: Problem) -> Shape | None:
     """
     query, key, value = problem.query, problem.key, problem.value
     dtype, device = query.dtype, query.device
-    if key.dtype != dtype or value.dtype != dtype or dtype not in DTYPES:
+    if problem.has_scales() or key.dtype in LARGEST_BYTE:
+        _check_bytes(problem)
+    elif key.dtype != dtype or value.dtype != dtype or dtype not in DTYPES:
         raise RuntimeError(
             "query, key and value must share a dtype among float32, bfloat16, float16 and float64, "
             f"got {dtype}, {key.dtype} and {value.dtype}"
@@ -92,6 +97,35 @@ def check_inputs(problem: Problem) -> Shape | None:
     if batch is None:
         raise _shape_error(problem, "the batch dimensions of query, key and value must broadcast")
     return (*batch, heads) if max(len(q), len(k), len(v)) > 2 else ()
+
+
+def _check_bytes(problem: Problem) -> None:
+    query, key, value = problem.query, problem.key, problem.value
+    if key.dtype not in LARGEST_BYTE or value.dtype != key.dtype or query.dtype not in DTYPES:
+        raise RuntimeError(
+            "query, key and value must share a dtype among float32, bfloat16, float16 and float64, "
+            "unless key and value are both int8 or both float8_e4m3fn and come with scales, "
+            f"got {query.dtype}, {key.dtype} and {value.dtype}"
+        )
+    for name, tensor in zip(SCALES, (key, value), strict=True):
+        check_scales(name, getattr(problem, name), tensor.dtype, tuple(tensor.shape[:-1]), query)
+    refuse_derivatives_of_bytes(problem)
+
+
+def check_scales(
+    name: str, scales: Tensor | None, dtype: torch.dtype, shape: Shape, query: Tensor
+) -> None:
+    """For keys or values of `dtype`, whose shape less its last dimension is `shape`."""
+    if dtype not in LARGEST_BYTE:
+        raise RuntimeError(f"scales need int8 or float8_e4m3fn keys and values, got {dtype}")
+    if scales is None:
+        raise RuntimeError(f"{name} must be given with {dtype} keys and values, got None")
+    _check_device(name, scales, query)
+    if scales.dtype != torch.float32 or not _broadcasts_to(scales.shape, shape):
+        raise RuntimeError(
+            f"{name} must be float32 and broadcast to shape {shape}, "
+            f"got {scales.dtype} of shape {tuple(scales.shape)}"
+        )
 
 
 def check_options(problem: Problem, lead: Shape | None) -> None:
@@ -142,11 +176,15 @@ def _check_mask(problem: Problem, mask: Tensor, lead: Shape) -> None:
             f"mask must be bool, float32 or of the query's dtype ({query.dtype}), got {mask.dtype}"
         )
     shape, scores = mask.shape, (*lead, query.shape[-2], problem.key.shape[-2])
-    fits = len(shape) <= len(scores)
-    for size, wanted in zip(shape[::-1], scores[::-1], strict=False):
-        fits = fits and not (surely(size != wanted) and surely(size != 1))
-    if not fits:
+    if not _broadcasts_to(shape, scores):
         raise RuntimeError(f"mask must broadcast to the scores' shape {scores}, got {tuple(shape)}")
+
+
+def _broadcasts_to(shape: Sequence[int], whole: Shape) -> bool:
+    fits = len(shape) <= len(whole)
+    for size, wanted in zip(shape[::-1], whole[::-1], strict=False):
+        fits = fits and not (surely(size != wanted) and surely(size != 1))
+    return fits
 
 
 def _check_per_head(name: str, tensor: Tensor, problem: Problem, shapes: list[Shape]) -> None:

@@ -10,7 +10,7 @@ from sdpa._core.autocast import without_autocast
 from sdpa._core.dropout import kept_weights
 from sdpa._core.function_formula import apply_functions
 from sdpa._core.layout import in_order_of
-from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, UNBOUNDED, WINDOW
+from sdpa._core.options import DROPOUT, HINTS, SCALES, SEQUENCES, UNBOUNDED, WINDOW
 from sdpa._core.problem import Problem, accumulation_dtype
 from sdpa._core.sequences import split_sequences
 
@@ -18,7 +18,7 @@ from sdpa._core.sequences import split_sequences
 FORMULA_OPTIONS = (
     *("mask", "softcap", "alibi_slopes", "sinks", "wide_results", "return_lse"),
     *("score_mod", "block_mask"),
-    *(*WINDOW, *DROPOUT, *SEQUENCES, *HINTS),
+    *(*WINDOW, *DROPOUT, *SEQUENCES, *SCALES, *HINTS),
 )
 
 
@@ -78,11 +78,15 @@ def largest_scores(problem: Problem) -> Tensor:
         return pad(_scores(problem).detach(), (0, 1), value=-math.inf).amax(-1)
 
 
+def _widened(tensor: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if scales is None else tensor.to(dtype) * scales[..., None]
+
+
 def _scores(problem: Problem, corner: tuple[int, int] = (0, 0)) -> Tensor:
     """As they enter softmax."""
     assert problem.scale is not None
     dtype = accumulation_dtype(problem.query.dtype)
-    key = repeat_heads(problem.key.to(dtype), problem.query.shape[1])
+    key = repeat_heads(_widened(problem.key, problem.key_scales, dtype), problem.query.shape[1])
     scores = problem.query.to(dtype) @ key.mT * problem.scale
     if problem.softcap:
         scores = problem.softcap * torch.tanh(scores / problem.softcap)
@@ -102,7 +106,7 @@ def _scores(problem: Problem, corner: tuple[int, int] = (0, 0)) -> Tensor:
 def dense_attention(problem: Problem, corner: tuple[int, int] = (0, 0)) -> tuple[Tensor, Tensor]:
     """In the accumulation dtype. Functions count the rows and the keys from `corner`."""
     scores, (batch, heads, rows, _) = _scores(problem, corner), problem.query.shape
-    value = repeat_heads(problem.value.to(scores.dtype), heads)
+    value = repeat_heads(_widened(problem.value, problem.value_scales, scores.dtype), heads)
 
     # A sink is one more key, with no value. One at -inf weighs nothing, and lets keys be empty.
     sinks = scores.new_full((heads,), -math.inf) if problem.sinks is None else problem.sinks

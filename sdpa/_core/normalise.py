@@ -36,6 +36,9 @@ def normalise(problem: Problem, may_split: bool = True) -> Folded:
         problem.alibi_slopes = slopes if slopes.dim() == 2 else slopes[None]
     if problem.sinks is not None:
         problem.sinks = problem.sinks.to(accumulation_dtype(problem.query.dtype))
+    if problem.key_scales is not None and problem.value_scales is not None:
+        problem.key_scales = problem.key_scales.expand(problem.key.shape[:-1])
+        problem.value_scales = problem.value_scales.expand(problem.value.shape[:-1])
     if problem.mask is not None and problem.mask.dim() < 4:
         problem.mask = problem.mask[(None,) * (4 - problem.mask.dim())]
     if problem.score_mod is None and problem.block_mask is None:

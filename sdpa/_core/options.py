@@ -85,6 +85,8 @@ class Arguments:
     wide_results: bool = _number("bool", False, per_rank=True)
     deterministic: bool = _number("bool", False, per_rank=True)
     for_backward: bool = _number("bool", False, per_rank=True)
+    key_scales: "Tensor | None" = _tensor("batch heads keys")
+    value_scales: "Tensor | None" = _tensor("batch heads keys")
 
 
 ARGUMENTS = tuple(Option(each.name, *each.metadata["row"]) for each in fields(Arguments))
@@ -107,6 +109,7 @@ SEQUENCES = (
     *("cu_seqlens_q", "cu_seqlens_k", "max_rows", "max_keys"),
     *("key_starts", "key_ends", "cache_index", "block_table"),
 )
+SCALES = ("key_scales", "value_scales")
 HINTS = ("num_splits", "deterministic", "for_backward")
 
 # What the backward operator takes before ARGUMENTS.

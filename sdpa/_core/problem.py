@@ -35,6 +35,7 @@ class Problem(Arguments):
 
     - Without sequence tensors, the inputs and the mask may have any rank, and broadcast.
     - `scale=None` is `dim ** -0.5`, and `seed=None` draws one if dropout needs it.
+    - The scales of 8-bit keys and values may lack leading dimensions.
     - `alibi_slopes` may be `(heads,)`; it and `sinks` may have any floating dtype.
     """
 
@@ -63,6 +64,18 @@ class Problem(Arguments):
         if self.functions is not None:
             problem.functions = self.functions._replace(captures=variables[len(DIFFERENTIABLE) :])
         return problem
+
+    def has_scales(self) -> bool:
+        return self.key_scales is not None or self.value_scales is not None
+
+    def with_keys(self, select: Callable[[Tensor], Tensor]) -> "Problem":
+        """With `select` of the keys, the values and any scales. It indexes three dimensions."""
+        key, value = select(self.key), select(self.value)
+        if self.key_scales is None or self.value_scales is None:
+            return replace(self, key=key, value=value)
+        key_scales = select(self.key_scales.expand(self.key.shape[:3]))
+        value_scales = select(self.value_scales.expand(self.value.shape[:3]))
+        return replace(self, key=key, value=value, key_scales=key_scales, value_scales=value_scales)
 
     def is_indirect(self) -> bool:
         """Whether a table says where the keys lie. Kernels then give no gradients."""

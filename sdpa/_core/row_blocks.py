@@ -6,6 +6,7 @@ takes one block's term, and then lets go of its scores.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +26,9 @@ from sdpa._core.derivative import (
     roles_of,
 )
 from sdpa._core.formula import dense_attention
-from sdpa._core.options import SEQUENCE_TABLES, UNBOUNDED
+from sdpa._core.options import SEQUENCE_TABLES
 from sdpa._core.problem import Problem, accumulation_dtype
-from sdpa._core.sequences import key_span, row_starts
+from sdpa._core.sequences import key_span, row_starts, within_window
 
 # A GPU needs larger blocks to hide its launches. With fewer rows, the keys' gradients cost most.
 _SCORES_ON_CPU, _SCORES_ELSEWHERE, _FEWEST_ROWS = 1 << 17, 1 << 23, 8
@@ -37,7 +38,7 @@ _ALL = slice(None)
 class _Block(NamedTuple):
     """Some rows of a sequence, or of the whole batch, and the keys in their windows."""
 
-    problem: Problem  # Its options are the block's, and its tensors the whole call's.
+    problem: Problem  # Its options and scales are the block's. Its variables are replaced.
     corner: tuple[int, int]  # The first row and key, counted within the sequence.
     sequences: slice
     rows: tuple[slice, ...]
@@ -149,25 +150,13 @@ def _blocks_of(
 ) -> Iterator[_Block]:
     """`of_rows` and `of_keys` are the batch entries, and the places in them, that it covers."""
     (query_batch, rows), (key_batch, keys) = of_rows, of_keys
-    diagonal = problem.diagonal + (len(keys) - len(rows) if problem.bottom_right else 0)
     scores_in_a_row = problem.query[query_batch].shape[:2].numel() * len(keys)
     most_scores = _SCORES_ON_CPU if problem.query.is_cpu else _SCORES_ELSEWHERE
     height = max(most_scores // max(scores_in_a_row, 1), _FEWEST_ROWS)
-    left, right = problem.window_left, problem.window_right
     for row in range(0, len(rows), height):
-        key = 0 if left == UNBOUNDED else min(max(row + diagonal - left, 0), len(keys))
-        end = len(keys) if right == UNBOUNDED else max(row + height + diagonal + right, key)
-        own_rows, own_keys = rows[row : row + height], keys[key:end]
-        yield _Block(
-            replace(
-                problem,
-                bottom_right=False,
-                diagonal=diagonal + row - key,
-                row_offset=problem.row_offset + row,
-                key_offset=problem.key_offset + key,
-            ),
-            (row, key),
-            sequences,
-            (query_batch, _ALL, slice(own_rows.start, own_rows.stop)),
-            (key_batch, _ALL, slice(own_keys.start, own_keys.stop)),
-        )
+        own = range(row, min(row + height, len(rows)))
+        seen, part = within_window(problem, own, len(rows), len(keys))
+        own_rows = query_batch, _ALL, slice(rows.start + own.start, rows.start + own.stop)
+        own_keys = key_batch, _ALL, slice(keys[seen].start, keys[seen].stop)
+        part = part.with_keys(itemgetter(own_keys))
+        yield _Block(part, (row, seen.start), sequences, own_rows, own_keys)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sdpa._core.checks import count_sequences
-from sdpa._core.options import SEQUENCE_TABLES
+from sdpa._core.options import SEQUENCE_TABLES, UNBOUNDED
 from sdpa._core.problem import Problem
 
 
@@ -18,22 +18,19 @@ def split_sequences(problem: Problem) -> list[Problem]:
     dense = replace(problem, **no_tables)
 
     def sequence(index: int, rows: Tensor) -> Problem:
-        entries, slots = _key_places(problem, index)
-        slopes = problem.alibi_slopes
+        span, slopes = key_span(problem, index), problem.alibi_slopes
+        seen, part = within_window(dense, range(rows.shape[2]), rows.shape[2], len(span))
+        entries, slots = _key_places(problem, index, span[seen])
         return replace(
-            dense,
+            part.with_keys(lambda tensor: tensor[entries, :, slots].transpose(0, 1)[None]),
             query=rows,
-            key=problem.key[entries, :, slots].transpose(0, 1)[None],
-            value=problem.value[entries, :, slots].transpose(0, 1)[None],
             alibi_slopes=slopes if slopes is None or len(slopes) == 1 else slopes[index, None],
             batch_offset=problem.batch_offset + index,
         )
 
     def unowned(rows: Tensor) -> Problem:
-        key, value = (
-            tensor[:, :, :0].sum(0, keepdim=True) for tensor in (problem.key, problem.value)
-        )
-        return replace(dense, query=rows, key=key, value=value, alibi_slopes=None, sinks=None)
+        keyless = dense.with_keys(lambda tensor: tensor[:, :, :0].float().sum(0, keepdim=True))
+        return replace(keyless, query=rows, alibi_slopes=None, sinks=None)
 
     indices = range(count_sequences(problem))
     starts = row_starts(problem)
@@ -41,6 +38,21 @@ def split_sequences(problem: Problem) -> list[Problem]:
         return [sequence(index, query[index, None]) for index in indices] or [unowned(query)]
     before, *owned, after = query.tensor_split(starts, 2)
     return [unowned(before), *map(sequence, indices, owned), unowned(after)]
+
+
+def within_window(problem: Problem, own: range, rows: int, keys: int) -> tuple[slice, Problem]:
+    """The keys that a sequence's `own` rows see, and the options for those rows and keys alone."""
+    diagonal = problem.diagonal + (keys - rows if problem.bottom_right else 0)
+    left, right = problem.window_left, problem.window_right
+    first = 0 if left == UNBOUNDED else min(max(own.start + diagonal - left, 0), keys)
+    end = keys if right == UNBOUNDED else max(own.stop + diagonal + right, first)
+    return slice(first, end if own else first), replace(
+        problem,
+        bottom_right=False,
+        diagonal=diagonal + own.start - first,
+        row_offset=problem.row_offset + own.start,
+        key_offset=problem.key_offset + first,
+    )
 
 
 def row_starts(problem: Problem) -> list[int] | None:
@@ -68,10 +80,10 @@ def key_span(problem: Problem, sequence: int) -> range:
     return range(first + start, first + end)
 
 
-def _key_places(problem: Problem, sequence: int) -> tuple[Tensor, Tensor]:
-    """The batch entry (or page) and the slot in it of each of a sequence's keys."""
+def _key_places(problem: Problem, sequence: int, span: range) -> tuple[Tensor, Tensor]:
+    """The batch entry (or page) and the slot in it of each key in a sequence's `span`."""
     entries, _, entry_size, _ = problem.key.shape
-    table, span = problem.block_table, key_span(problem, sequence)
+    table = problem.block_table
     slots = torch.arange(span.start, span.stop, device=problem.key.device)
     if table is not None:
         pages = table[sequence, slots // entry_size]

@@ -115,6 +115,7 @@ def describe(problem: Problem) -> str:
         ("sinks", problem.sinks is not None),
         ("dropout", problem.dropout_p),
         ("varlen" if problem.cu_seqlens_q is not None else "cache", problem.has_sequences()),
+        (str(problem.key.dtype).removeprefix("torch.") + " keys", problem.has_scales()),
         ("grad", problem.needs_grad()),
     )
     tensors = f"{problem.query.device.type} {str(problem.query.dtype).removeprefix('torch.')}"

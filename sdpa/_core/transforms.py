@@ -35,6 +35,15 @@ def arrives_with_tangent(tensors: Sequence[Tensor | None]) -> bool:
     return any(x is not None and forward_ad.unpack_dual(x, level=0)[1] is not None for x in tensors)
 
 
+def refuse_derivatives_of_bytes(problem: Problem, in_kernel: bool = False) -> None:
+    """Only an Autograd kernel sees what each level of a transform asks for."""
+    given = problem.key, problem.value, problem.key_scales, problem.value_scales
+    tensors = [each for each in given if isinstance(each, Tensor) and each.is_floating_point()]
+    needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if needs_grad or (in_kernel and arrives_with_tangent(tensors)):
+        raise RuntimeError("8-bit keys and values and their scales have no gradient: detach them")
+
+
 def may_differentiate(tensor: Tensor) -> bool:
     """Whether a derivative may pass through `tensor`, in either mode."""
     if not tensor.is_floating_point():

@@ -15,7 +15,12 @@ from sdpa._compat.modes import is_tracing, is_transformed, may_be_transformed, m
 from sdpa._core.derivative import FORWARD, REVERSE, Derivative
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Softmax, Upstream
-from sdpa._core.transforms import arrives_with_tangent, has_tangent, outgrows_backward
+from sdpa._core.transforms import (
+    arrives_with_tangent,
+    has_tangent,
+    outgrows_backward,
+    refuse_derivatives_of_bytes,
+)
 from sdpa._ops import saving
 from sdpa._ops.derivative import differentiate
 from sdpa._ops.pair import OperatorPair
@@ -52,6 +57,8 @@ def autograd_kernel(operators: OperatorPair) -> Callable[..., Any]:
 
 
 def _differentiably(operators: OperatorPair, problem: Problem, *prefix: Any) -> tuple[Tensor, ...]:
+    if problem.has_scales():
+        refuse_derivatives_of_bytes(problem, in_kernel=True)
     moves = arrives_with_tangent(problem.variables())
     if moves and operators.why_only_once is not None:
         raise RuntimeError(operators.why_only_once)

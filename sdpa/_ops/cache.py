@@ -1,4 +1,4 @@
-"""The KV cache's operators, `rotary` and `cache_append`: their fakes, and kernels for any device.
+"""The KV cache's operators, `rotary` and the two appends: their fakes, and kernels for any device.
 
 The CPU has its own in C++. These are torch operations that never read a tensor's value on the host,
 so a CUDA graph can capture them. They therefore cannot raise on a bad index.
@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from sdpa import _C  # noqa: F401  (defines the schemas and the CPU kernels)
+from sdpa._core.checks import DTYPES, LARGEST_BYTE
+from sdpa._ops.quantize import quantize
 
 ROTARY = torch.ops.sdpa.rotary.default
 APPEND = torch.ops.sdpa.cache_append.default
+QUANTIZED_APPEND = torch.ops.sdpa.quantized_cache_append.default
 BAD_LENGTH = -1
 
 
@@ -46,9 +49,15 @@ def rotary(
     return out.masked_fill_((row != position)[..., None, None], torch.nan)
 
 
-def cache_append(
+def cache_append(k_cache: Tensor, v_cache: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return quantized_cache_append(k_cache, v_cache, None, None, *arguments, **options)
+
+
+def quantized_cache_append(
     k_cache: Tensor,
     v_cache: Tensor,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
     k: Tensor,
     v: Tensor,
     cache_seqlens: Tensor,
@@ -59,12 +68,24 @@ def cache_append(
     rotary_sin: Tensor | None = None,
     interleaved: bool = True,
     query_positions: int = 0,
+    lookback: int = -1,
 ) -> Tensor:
     """Writes `k` and `v` after each sequence's end, and returns the new ends.
 
     A sequence with a bad index writes nothing, and its end is `BAD_LENGTH`.
     """
-    _check_tokens(k_cache, v_cache, k, v)
+    _check_tokens(k_cache, v_cache, k_scales, v_scales, k, v)
+    is_latent = k_scales is not None and _is_latent(k_cache, v_cache)
+    if (
+        k_scales is not None
+        and v_scales is not None
+        and k_scales.numel()
+        and not is_latent
+        and k_scales.data_ptr() == v_scales.data_ptr()
+    ):
+        raise RuntimeError(
+            "k_scales and v_scales must be two tensors, unless v_cache is a view of k_cache"
+        )
     sequences, tokens = k.shape[:2]
     entries, entry_size = k_cache.shape[:2]
     old_end = cache_seqlens.long()
@@ -75,7 +96,8 @@ def cache_append(
 
     if block_table is not None:
         page_start = torch.arange(block_table.shape[1], device=k.device) * entry_size
-        in_use = torch.maximum(page_start, start[:, None]) < torch.minimum(
+        first_used = start if lookback < 0 else start.maximum(end - max(lookback, tokens))
+        in_use = torch.maximum(page_start, first_used[:, None]) < torch.minimum(
             page_start + entry_size, end[:, None]
         )
         good &= ~(in_use & ((block_table < 0) | (block_table >= entries))).any(1)
@@ -95,8 +117,29 @@ def cache_append(
             entry = cache_batch_idx[:, None]
         else:
             entry = torch.arange(sequences, device=k.device)[:, None]
-        _write_where(wanted, entry.expand_as(slot), slot, (k_cache, k), (v_cache, v))
+        pairs = [(k_cache, k), (v_cache, v)]
+        if k_scales is not None and v_scales is not None:
+            pairs = _quantized(k_cache, k_scales, k)
+            pairs += [(v_scales, pairs[1][1])] if is_latent else _quantized(v_cache, v_scales, v)
+        _write_where(wanted, entry.expand_as(slot), slot, *pairs)
     return torch.where(good, end, BAD_LENGTH).int()
+
+
+def _quantized(cache: Tensor, scales: Tensor, new: Tensor) -> list[tuple[Tensor, Tensor]]:
+    values, new_scales = quantize(new, cache.dtype)
+    return [(cache.view(torch.uint8), values.view(torch.uint8)), (scales, new_scales)]
+
+
+def _is_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
+    """Whether each row of the 8-bit values is some columns of a row of the keys."""
+    offset, dim = v_cache.data_ptr() - k_cache.data_ptr(), k_cache.shape[3]
+    is_alike = k_cache.shape[:3] == v_cache.shape[:3] and k_cache.stride() == v_cache.stride()
+    return (
+        is_alike
+        and k_cache.stride(3) == 1
+        and 0 <= offset < dim
+        and offset + v_cache.shape[3] <= dim
+    )
 
 
 def _write_where(
@@ -116,12 +159,30 @@ def _write_where(
         cache[entry, slot] = torch.where(any_wanted, new.flatten(0, 1)[source], cache[0, 0])
 
 
-def _check_tokens(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor) -> None:
-    for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        check_like(name, new, (*k.shape[:2], *cache.shape[2:]), [k_cache.dtype], k_cache.device)
-        for size, stride in zip(cache.shape, cache.stride(), strict=True):
-            if stride == 0 and size > 1 and cache.numel() > 0:
-                raise RuntimeError(f"{name}_cache must have memory of its own, got an expanded one")
+def _check_tokens(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k_scales: Tensor | None,
+    v_scales: Tensor | None,
+    k: Tensor,
+    v: Tensor,
+) -> None:
+    device, is_quantized = k_cache.device, k_scales is not None
+    stored = [*LARGEST_BYTE] if is_quantized else [*DTYPES]
+    check_like("k_cache", k_cache, tuple(k_cache.shape), stored, device)
+    check_like("k", k, tuple(k.shape), [*DTYPES] if is_quantized else [k_cache.dtype], device)
+    for name, new, cache, scales in (("k", k, k_cache, k_scales), ("v", v, v_cache, v_scales)):
+        check_like(name, new, (*k.shape[:2], *cache.shape[2:]), [k.dtype], device)
+        _check_writable(f"{name}_cache", cache)
+        if scales is not None:
+            check_like(f"{name}_scales", scales, tuple(cache.shape[:3]), [torch.float32], device)
+            _check_writable(f"{name}_scales", scales)
+
+
+def _check_writable(name: str, tensor: Tensor) -> None:
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if stride == 0 and size > 1 and tensor.numel() > 0:
+            raise RuntimeError(f"{name} must have memory of its own, got an expanded one")
 
 
 def _check_tables(x: Tensor, rotary_cos: Tensor, rotary_sin: Tensor) -> None:
@@ -153,13 +214,20 @@ def _rotary_fake(x: Tensor, rotary_cos: Tensor, rotary_sin: Tensor, *_: Any) -> 
     return x.new_empty(x.shape)
 
 
-def _cache_append_fake(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
-    _check_tokens(k_cache, v_cache, k, v)
-    return k.new_empty(k.shape[0], dtype=torch.int32)
+def _append_fake(k_cache: Tensor, v_cache: Tensor, *arguments: Any) -> Tensor:
+    return _quantized_append_fake(k_cache, v_cache, None, None, *arguments)
+
+
+def _quantized_append_fake(*arguments: Any) -> Tensor:
+    _check_tokens(*arguments[:6])
+    return arguments[4].new_empty(arguments[4].shape[0], dtype=torch.int32)
 
 
 _library = torch.library.Library("sdpa", "FRAGMENT")
-_library.impl(ROTARY, rotary, "CompositeExplicitAutograd")
-_library.impl(APPEND, cache_append, "CompositeExplicitAutograd")
-torch.library.register_fake(ROTARY, _rotary_fake, lib=_library)
-torch.library.register_fake(APPEND, _cache_append_fake, lib=_library)
+for _operator, _kernel, _fake in (
+    (ROTARY, rotary, _rotary_fake),
+    (APPEND, cache_append, _append_fake),
+    (QUANTIZED_APPEND, quantized_cache_append, _quantized_append_fake),
+):
+    _library.impl(_operator, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(_operator, _fake, lib=_library)

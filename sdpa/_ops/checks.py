@@ -74,6 +74,7 @@ def check_backward(problem: Problem, upstream: Upstream, needs_mask_grad: bool) 
     check_forward(problem)
     if problem.is_indirect():
         raise RuntimeError("attention through cache_index or block_table has no gradient")
+    _check_has_no_scales(problem)
     if needs_mask_grad and (problem.mask is None or problem.mask.dtype == torch.bool):
         raise RuntimeError("needs_mask_grad needs a floating-point mask")
     query, (grad_out, grad_lse, out, row_max, row_sum) = problem.query, upstream
@@ -87,6 +88,7 @@ def check_backward(problem: Problem, upstream: Upstream, needs_mask_grad: bool) 
 
 def check_tangent(problem: Problem, out: Tensor, tangents: Tensors) -> None:
     check_forward(problem)
+    _check_has_no_scales(problem)
     query, wide = problem.query, accumulation_dtype(problem.query.dtype)
     _check_tensor("out", out, shape_of(problem, OUT), [query.dtype, wide], query)
     for name, tangent in zip(DIFFERENTIABLE, tangents, strict=True):
@@ -120,6 +122,11 @@ def check_derivative(derivative: Derivative) -> None:
             _check_is_variable(problem, role, "directions")
             shape = shape_of(problem, role)
             check_like("directions", direction, shape, _FLOATS, problem.query.device)
+
+
+def _check_has_no_scales(problem: Problem) -> None:
+    if problem.has_scales():
+        raise RuntimeError("no kernel has derivatives with 8-bit keys and values")
 
 
 def _check_is_variable(problem: Problem, role: Role, subject: str) -> None:

@@ -51,6 +51,8 @@ class OperatorPair:
 
     def has_kernel(self, problem: Problem, modes: str, wanted: Sequence[bool]) -> bool:
         """For the derivative with these modes and wanted results."""
+        if problem.has_scales():
+            return False
         others = self.others
         if self.others_need_cpu and not (problem.query.is_cpu or problem.query.is_meta):
             others = OtherDerivatives()

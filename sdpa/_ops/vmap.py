@@ -68,7 +68,7 @@ def fold_samples(
     """
     problem, count = derivative.problem, len(DIFFERENTIABLE)
     mapped = {name: dim for name, dim in zip(NAMES, argument_dims, strict=False) if dim is not None}
-    if not _may_fold(problem, mapped) or problem.functions is not None:
+    if not _may_fold(problem, mapped) or problem.functions is not None or problem.has_scales():
         return None
     roles = roles_of(problem, derivative.modes).operands
     roles = [*roles[:count], OUT, LSE, LSE, *roles[count:]]

@@ -8,6 +8,7 @@ from sdpa._api.flash_layout import (
     check_layout,
     dense_problem,
     run,
+    set_scales,
     set_scoring,
     varlen_problem,
 )
@@ -103,11 +104,15 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
 ) -> Any:
     """Attention over sequences packed end to end in (total, heads, dim) tensors.
 
     Sequence `s` owns tokens `cu_seqlens[s]` up to `cu_seqlens[s + 1]`; the offsets are int32. With
     `block_table`, `k` and `v` are (pages, page, heads, dim), and no kernel has a backward pass.
+    8-bit `k` and `v` come with `k_scales` and `v_scales`, of their shapes less the last dimension.
 
     Returns `out`, shaped like `q`. With `return_attn_probs` it returns `(out, lse, None)`, where
     the LSE is (heads, total).
@@ -116,6 +121,7 @@ def flash_attn_varlen_func(
     problem = varlen_problem(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table
     )
+    set_scales(problem, k_scales, v_scales)
     set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _run_differentiable(problem, dropout_p, deterministic, return_attn_probs)
 

@@ -12,13 +12,17 @@ from sdpa._api.flash_layout import (
     check_heads,
     check_indices,
     check_layout,
+    set_scales,
     set_scoring,
 )
 from sdpa._core.autocast import without_autocast
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
+from sdpa._core.transforms import refuse_derivatives_of_bytes
 from sdpa._dispatch.plan import plan
-from sdpa._ops.cache import APPEND, ROTARY
+from sdpa._ops.cache import APPEND, QUANTIZED_APPEND, ROTARY
+
+_FARTHEST = 2**31  # No sequence is longer.
 
 
 def flash_attn_with_kvcache(
@@ -41,6 +45,9 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
 ) -> Any:
     """Appends `k` and `v` to a cache in place, if they are given, and attends to the cache.
 
@@ -50,6 +57,9 @@ def flash_attn_with_kvcache(
 
     The rotary tables are (positions, rotary dim / 2). They turn new keys by their slot. Query row
     `i` is at `cache_seqlens + i` if causal or windowed, and at `cache_seqlens` otherwise.
+
+    8-bit caches come with `k_scales` and `v_scales`, of their shapes less the last dimension. New
+    tokens are quantised as they are written, with their scales.
 
     Returns `out`, or `(out, lse)` with `return_softmax_lse`. Neither has a gradient.
     """
@@ -73,39 +83,46 @@ def flash_attn_with_kvcache(
     if not (isinstance(num_splits, INTEGERS) and 0 <= num_splits < 2**31):
         raise RuntimeError(f"num_splits must be an int32 of at least 0, got {num_splits!r}")
 
+    problem = Problem(
+        q.transpose(1, 2),
+        k_cache.transpose(1, 2),
+        v_cache.transpose(1, 2),
+        key_starts=cache_leftpad,
+        key_ends=cache_seqlens,
+        cache_index=cache_batch_idx,
+        block_table=block_table,
+        num_splits=num_splits,
+        return_lse=return_softmax_lse,
+    )
+    set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    set_scales(problem, k_scales, v_scales)
+    if problem.has_scales():
+        refuse_derivatives_of_bytes(problem)
+    if cache_batch_idx is None and block_table is None:
+        _check_entries(batch, k_cache=k_cache, v_cache=v_cache)
+        if k_cache.shape[0] != batch or v_cache.shape[0] != batch:
+            problem = problem.with_keys(lambda tensor: tensor[:batch])
+
     # Autocast would copy the whole cache at every step.
     with torch.no_grad(), without_autocast(q):
-        problem = Problem(
-            q.transpose(1, 2),
-            k_cache.transpose(1, 2),
-            v_cache.transpose(1, 2),
-            key_starts=cache_leftpad,
-            key_ends=cache_seqlens,
-            cache_index=cache_batch_idx,
-            block_table=block_table,
-            num_splits=num_splits,
-            return_lse=return_softmax_lse,
-        )
-        set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
-        if cache_batch_idx is None and block_table is None:
-            problem.key = _first_entries("k_cache", problem.key, batch)
-            problem.value = _first_entries("v_cache", problem.value, batch)
         # Whatever can refuse the call must do so before the cache is written.
         planned = plan(problem, may_split=False)
-
         if k is not None:
             advance = problem.window_left != UNBOUNDED or problem.window_right != UNBOUNDED
             if rotary_cos is not None:
                 problem.query = ROTARY(
                     q, rotary_cos, rotary_sin, cache_seqlens, rotary_interleaved, advance
                 ).transpose(1, 2)
+            written = (k_cache, v_cache, k_scales, v_scales)[: 4 if problem.has_scales() else 2]
+            left = problem.window_left
             # A compiler may run the append first, so it checks the query's positions too.
-            problem.key_ends = APPEND(
-                k_cache, v_cache, k, v, cache_seqlens, cache_leftpad, cache_batch_idx, block_table,
+            problem.key_ends = (QUANTIZED_APPEND if problem.has_scales() else APPEND)(
+                *written, k, v, cache_seqlens, cache_leftpad, cache_batch_idx, block_table,
                 rotary_cos, rotary_sin, rotary_interleaved, q.shape[1] if advance else 1,
+                UNBOUNDED if left == UNBOUNDED else min(left, _FARTHEST) + q.shape[1],
             )  # fmt: skip
             if not torch.compiler.is_compiling():
-                torch.autograd.graph.increment_version((k_cache, v_cache))
+                torch.autograd.graph.increment_version([x for x in written if x is not None])
         out, lse = planned.run()
     out = out.transpose(1, 2)
     return (out, lse) if return_softmax_lse else out
@@ -129,9 +146,9 @@ def _check_new_tokens(
             raise RuntimeError("rotary_cos and rotary_sin need new k and v, got None")
 
 
-def _first_entries(name: str, cache: Tensor, batch: int) -> Tensor:
-    if cache.shape[0] < batch:
-        raise RuntimeError(
-            f"{name} must have an entry for each of {batch} sequences, got {cache.shape[0]}"
-        )
-    return cache if cache.shape[0] == batch else cache[:batch]
+def _check_entries(batch: int, **caches: Tensor) -> None:
+    for name, cache in caches.items():
+        if cache.shape[0] < batch:
+            raise RuntimeError(
+                f"{name} must have an entry for each of {batch} sequences, got {cache.shape[0]}"
+            )

@@ -8,10 +8,10 @@ from tests.support.cpu_driver.builds import build_program
 
 # Each element's size, by the dtype's number. The last number is one past the enumerators.
 SIZES = {
-    "bytes": (1, 2, 2, 4, 8, None),
-    "float": (None, 2, 2, 4, None, None),
-    "double": (None, None, None, None, 8, None),
-    "mask": (1, 2, 2, 4, None, None),
+    "bytes": (1, 2, 2, 4, 8, 1, 1, None),
+    "float": (None, 2, 2, 4, None, None, None, None),
+    "double": (None, None, None, None, 8, None, None, None),
+    "mask": (1, 2, 2, 4, None, None, None, None),
 }
 
 

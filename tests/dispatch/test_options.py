@@ -78,6 +78,10 @@ CHANGES = {
 @pytest.mark.parametrize("name", list(inspect.signature(sdpa.attention).parameters)[3:])
 def test_the_short_path_ignores_no_keyword(name):
     inputs = qkv()
+    if name in options.SCALES:
+        with pytest.raises(RuntimeError, match="come with scales"):
+            sdpa.attention(*inputs, **{name: torch.ones(())})
+        return
     changed = sdpa.attention(*inputs, **BASE | {name: CHANGES[name]})
     assert isinstance(changed, tuple) or not changed.allclose(sdpa.attention(*inputs, **BASE))
 

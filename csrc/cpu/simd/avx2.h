@@ -41,6 +41,19 @@ SDPA_INLINE Floats load_floats(const BFloat16* from) {
   return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(read_unaligned<__m128i>(from)), 16);
 }
 
+SDPA_INLINE __m128i load_bytes(const void* from) {
+  return _mm_loadl_epi64(static_cast<const __m128i*>(from));
+}
+
+SDPA_INLINE Floats load_floats(const Int8* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(load_bytes(from)));
+}
+
+SDPA_INLINE Floats load_floats(const Float8* from) {
+  const auto shorts = (Pack<uint16_t, 16>)_mm_cvtepi8_epi16(load_bytes(from));
+  return kFloat8OverHalf * _mm256_cvtph_ps((__m128i)float8_as_half(shorts));
+}
+
 SDPA_INLINE Floats load_floats(const Visibility* from) {
   const __m256i flags = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read_unaligned<int64_t>(from)));
   const __m256i hidden = _mm256_cmpeq_epi32(flags, _mm256_setzero_si256());

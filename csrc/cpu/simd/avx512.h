@@ -36,6 +36,15 @@ SDPA_INLINE Floats load_floats(const BFloat16* from) {
   return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(read_unaligned<__m256i>(from)), 16);
 }
 
+SDPA_INLINE Floats load_floats(const Int8* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_unaligned<__m128i>(from)));
+}
+
+SDPA_INLINE Floats load_floats(const Float8* from) {
+  const auto shorts = (Pack<uint16_t, 32>)_mm256_cvtepi8_epi16(read_unaligned<__m128i>(from));
+  return kFloat8OverHalf * _mm512_cvtph_ps((__m256i)float8_as_half(shorts));
+}
+
 SDPA_INLINE Floats load_floats(const Visibility* from) {
   const __m128i bytes = read_unaligned<__m128i>(from);
   return _mm512_maskz_mov_ps(_mm_testn_epi8_mask(bytes, bytes), _mm512_set1_ps(-kInfinity<float>));

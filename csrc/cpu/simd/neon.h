@@ -26,6 +26,19 @@ SDPA_INLINE Floats load_floats(const BFloat16* from) {
   return (Floats)vshll_n_u16(read_unaligned<uint16x4_t>(from), 16);
 }
 
+SDPA_INLINE int16x4_t load_shorts(const void* bytes) {
+  return vget_low_s16(vmovl_s8(vcreate_s8(read_unaligned<uint32_t>(bytes))));
+}
+
+SDPA_INLINE Floats load_floats(const Int8* from) {
+  return (Floats)vcvtq_f32_s32(vmovl_s16(load_shorts(from)));
+}
+
+SDPA_INLINE Floats load_floats(const Float8* from) {
+  const auto halves = float8_as_half((Pack<uint16_t, 8>)load_shorts(from));
+  return kFloat8OverHalf * (Floats)vcvt_f32_f16((float16x4_t)halves);
+}
+
 SDPA_INLINE Floats load_floats(const Visibility* from) {
   const uint16x8_t flags = vmovl_u8(vcreate_u8(read_unaligned<uint32_t>(from)));
   const uint32x4_t hidden = vceqzq_u32(vmovl_u16(vget_low_u16(flags)));

@@ -35,6 +35,14 @@ SDPA_INLINE Floats load_floats(const BFloat16* from) {
   return (Floats)(load_words<uint16_t>(from) << 16);
 }
 
+SDPA_INLINE Floats load_floats(const Int8* from) {
+  return __builtin_convertvector((Pack<int32_t, kVectorBytes>)load_words<int8_t>(from), Floats);
+}
+
+SDPA_INLINE Floats load_floats(const Float8* from) {
+  return kFloat8OverHalf * half_value<Floats>(float8_as_half(load_words<int8_t>(from)));
+}
+
 SDPA_INLINE Floats load_floats(const Visibility* from) {
   return load_words<uint8_t>(from) == 0 ? Floats{} - kInfinity<float> : Floats{};
 }

@@ -90,8 +90,8 @@ def as_result(tensor: Tensor, model: Tensor, problem: Problem) -> Tensor:
 
 
 def _begin(operation: str, group_name: str, backend: str, problem: Problem) -> Call:
-    if problem.has_sequences():
-        raise RuntimeError(f"{operation} takes no sequence tensors")
+    if problem.has_sequences() or problem.has_scales():
+        raise RuntimeError(f"{operation} takes no sequence tensors or scales")
     query, key, value = problem.query, problem.key, problem.value
     terms = {"query": query, "key": key, "value": value, **option_terms(problem)}
     channel = open_channel(operation, group_name, query.device, **terms)

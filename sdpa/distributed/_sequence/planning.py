@@ -25,6 +25,8 @@ def plan_across_ranks(query: Tensor, key: Tensor, value: Tensor, options: dict[s
         raise RuntimeError("alibi_slopes must not require grad across ranks: detach them")
     if problem.score_mod is not None or problem.block_mask is not None:
         raise RuntimeError("score_mod and block_mask must be None across ranks")
+    if problem.has_scales():
+        raise RuntimeError("key_scales and value_scales must be None across ranks")
     return plan_with_lse(problem)
 
 

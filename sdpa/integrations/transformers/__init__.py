@@ -2,7 +2,7 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from sdpa.integrations.transformers._attention import fused_attention
+from sdpa.integrations.transformers._attention import default_attention, fused_attention
 from sdpa.integrations.transformers._cache import GrowingCache
 from sdpa.integrations.transformers._masks import make_mask
 
@@ -12,7 +12,12 @@ __all__ = ["GrowingCache", "register"]
 _NAME = "fused_attention"
 
 
-def register() -> None:
-    """Lets models load with `attn_implementation="fused_attention"`."""
+def register(as_default: bool = False) -> None:
+    """Lets models load with `attn_implementation="fused_attention"`.
+
+    With `as_default`, ours also becomes the function behind transformers' default name, "sdpa".
+    """
+    if as_default:
+        AttentionInterface.register("sdpa", default_attention)
     AttentionInterface.register(_NAME, fused_attention)
     AttentionMaskInterface.register(_NAME, make_mask)  # Without it, padding is silently ignored.

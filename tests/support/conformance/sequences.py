@@ -105,7 +105,7 @@ def oracle_options(options, sequence, shape):
 
 def check_batch(backend, batch, *, backward=True, **options):
     """Compare every result, and the gradients if there are any, with each sequence run alone."""
-    dtype = batch.dense_key.dtype
+    dtype = batch.arguments["query"].dtype
     wrt = [*QKV, *options.keys() & {"sinks"}] if backward and batch.is_differentiable() else []
     out, lse, leaves = run(backend, batch.arguments | options, wrt)
 

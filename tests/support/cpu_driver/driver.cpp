@@ -110,6 +110,8 @@ std::string check(const Problem& problem, bool again) {
   const Results results = solve(problem, threaded, once);
   const std::string error = first_error(problem, results);
   if (!error.empty() || !again) return error;
+  const Results alone = solve(problem, {1, run_in_reverse}, once);
+  if (alone.out.bytes() != results.out.bytes()) return "forward differs on one thread";
   const bool repeats = identical(results, solve(problem, reversed, despite_failures)) &&
                        identical(solve_tangents(problem, results, threaded, once),
                                  solve_tangents(problem, results, reversed, despite_failures));

@@ -20,6 +20,7 @@ static const emulator::Index &threadIdx = emulator::thread_index, &blockIdx = em
 
 inline void __trap() { emulator::fault("a kernel trapped"); }
 inline int min(int a, int b) { return std::min(a, b); }
+inline int max(int a, int b) { return std::max(a, b); }
 inline float __fmul_rn(float a, float b) { return a * b; }  // We compile without contraction.
 inline float __fdividef(float a, float b) { return a / b; }
 inline float atomicAdd(float* sum, float term) {
