@@ -104,7 +104,7 @@ def _attend(
     if isinstance(key, QuantizedStates) and isinstance(value, QuantizedStates):
         key, options["key_scales"] = key.values_and_scales()
         value, options["value_scales"] = value.values_and_scales()
-    key, value = [x.widened() if isinstance(x, QuantizedStates) else x for x in (key, value)]
+    key, value = [x.plain() if isinstance(x, QuantizedStates) else x for x in (key, value)]
     if mask is not None and mask.dtype != query.dtype and mask.is_floating_point():
         mask = mask.float()
     if offsets is None:
@@ -123,9 +123,11 @@ def _split(mask: Tensor | None, query: Tensor, key: Tensor) -> tuple[Tensor | No
     """The mask as the smallest tensor and the window that together say the same."""
     if not isinstance(mask, WindowMask):
         return mask, None
+    if torch.compiler.is_exporting():  # It would keep this input's padding as a constant.
+        raise RuntimeError("a strict export needs a plain mask as its input: pass mask.clone()")
     if mask.dense is None and mask.shape[2:] == (query.shape[2], key.shape[2]):
         return mask.padding, mask.window
-    return mask.materialise(), None
+    return mask.plain(), None
 
 
 def _add_bias(mask: Tensor | None, bias: Tensor, hidden: float) -> Tensor:

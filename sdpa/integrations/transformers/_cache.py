@@ -145,7 +145,7 @@ class _GrowingLayer(DynamicLayer):
         ):
             return keys, values
         pairs: Any = (keys, key_states), (values, value_states)
-        return tuple(WithoutGradient.apply(held.widened(), new) for held, new in pairs)
+        return tuple(WithoutGradient.apply(held.plain(), new) for held, new in pairs)
 
     def reset(self) -> None:
         if self._byte_dtype is not None and self.is_initialized:

@@ -1,5 +1,6 @@
 """The mask that a model makes once per forward pass, kept as a window and key padding."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType
@@ -7,16 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from sdpa._api.dense import Window
-from sdpa._compat.subclasses import WRAPPERS, make_wrapper, no_torch_function, tree_map_only
+from sdpa._compat.modes import is_transformed
+from sdpa._compat.subclasses import WRAPPERS, make_wrapper
+from sdpa.integrations.transformers._on_demand import OnDemand
 
 _EVERYTHING: Window = (None, None)
 _CAUSAL: Window = (None, 0)
 
 
-class WindowMask(Tensor):
+class WindowMask(OnDemand):
     """Eager attention's `(batch, 1, rows, keys)` additive mask, built only if something reads it.
 
     Our attention takes `window` and `padding` instead. Some models edit their mask or compute
@@ -28,8 +33,6 @@ class WindowMask(Tensor):
     dense: Tensor | None  # Once built it may be edited, so it replaces the two above.
     _build: Callable[[], Tensor]
 
-    __torch_function__ = no_torch_function
-
     def __new__(cls, window: Window, padding: Tensor | None, request: dict[str, Any]) -> Any:
         shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
         mask = make_wrapper(cls, shape, dtype=request["dtype"], device=request["device"])
@@ -38,17 +41,19 @@ class WindowMask(Tensor):
         mask._build = partial(masking_utils.eager_mask, **always)
         return mask
 
-    def materialise(self) -> Tensor:
+    def plain(self) -> Tensor:
         if self.dense is None:
             self.dense = self._build().contiguous()
         return self.dense
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map_only(cls, cls.materialise, (args, kwargs or {}))
-        return op(*args, **kwargs)
+    def data_ptr(self) -> int:
+        return self.plain().data_ptr()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"WindowMask(shape={tuple(self.shape)}, window={self.window})"
@@ -56,14 +61,25 @@ class WindowMask(Tensor):
 
 def make_mask(**request: Any) -> Tensor | None:
     """What `AttentionMaskInterface` calls. The result always means what eager's mask does."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    window = None if is_traced or WRAPPERS.why_not else _window(request)
+    if _is_traced(request):
+        if request.get("attention_mask") is not None:
+            request["allow_is_bidirectional_skip"] = False  # That would read the padding.
+        return masking_utils.eager_mask(**request)
+    window = None if WRAPPERS.why_not else _window(request)
     if window is None:
         return masking_utils.eager_mask(**request)
     padding = _padding(request)
     if window == _EVERYTHING and padding is None:
         return None
     return WindowMask(window, padding, request)
+
+
+def _is_traced(request: dict[str, Any]) -> bool:
+    """Whether the padding has no values yet, or may have others when the model is replayed."""
+    tokens = request.get("attention_mask")
+    if torch.compiler.is_compiling() or is_tracing(tokens) or get_proxy_mode() is not None:
+        return True
+    return tokens is not None and (tokens.is_meta or is_transformed([tokens]))
 
 
 def _window(request: dict[str, Any]) -> Window | None:
@@ -115,5 +131,5 @@ def _padding(request: dict[str, Any]) -> Tensor | None:
     if tokens is None:
         return None
     visible = tokens[:, None, None, first_key : first_key + keys].bool()
-    # On a GPU, asking would wait for the device.
-    return None if visible.is_cpu and visible.all() else visible
+    # On a GPU this waits once a forward pass, as transformers does: the CUDA kernels take no mask.
+    return None if visible.all() else visible

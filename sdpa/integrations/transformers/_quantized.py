@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sdpa._api.quantization import quantize
-from sdpa._compat.subclasses import WRAPPERS, make_wrapper, no_torch_function, tree_map_only
+from sdpa._compat.subclasses import WRAPPERS, make_wrapper
+from sdpa.integrations.transformers._on_demand import OnDemand
 
 _SCALE_BYTES = 4
 
 
-class QuantizedStates(Tensor):
+class QuantizedStates(OnDemand):
     """`(batch, heads, tokens, dim)` states. Any operation of PyTorch's sees them dequantised.
 
     What a cache does to select tokens and beams keeps them as they are.
@@ -21,8 +22,6 @@ class QuantizedStates(Tensor):
     # Each token's scale and then its values, so that one copy or one index moves both.
     records: Tensor
     byte_dtype: torch.dtype
-
-    __torch_function__ = no_torch_function
 
     def __new__(cls, records: Tensor, byte_dtype: torch.dtype, dtype: torch.dtype, dim: int) -> Any:
         WRAPPERS.require()
@@ -48,7 +47,7 @@ class QuantizedStates(Tensor):
         values = self.records.narrow(3, _SCALE_BYTES, self.shape[3]).view(self.byte_dtype)
         return values, self.records.view(torch.float32).select(3, 0)
 
-    def widened(self) -> Tensor:
+    def plain(self) -> Tensor:
         values, scales = self.values_and_scales()
         return values.float().mul_(scales.unsqueeze(3)).to(self.dtype)
 
@@ -61,17 +60,17 @@ class QuantizedStates(Tensor):
             case (slice(), slice(), slice(), slice() as last) if last == slice(None):
                 selected = self.records[index]
             case _:
-                return self.widened()[index]
-        return self.holding(selected) if selected.dim() == 4 else self.widened()[index]
+                return self.plain()[index]
+        return self.holding(selected) if selected.dim() == 4 else self.plain()[index]
 
     def index_select(self, dim: Any, index: Tensor) -> Tensor:
         if dim != 0:
-            return self.widened().index_select(dim, index)
+            return self.plain().index_select(dim, index)
         return self.holding(self.records.index_select(0, index))
 
     def repeat_interleave(self, repeats: Any, dim: Any = None, **options: Any) -> Tensor:
         if dim != 0:
-            return self.widened().repeat_interleave(repeats, dim, **options)
+            return self.plain().repeat_interleave(repeats, dim, **options)
         return self.holding(self.records.repeat_interleave(repeats, 0, **options))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -86,8 +85,7 @@ class QuantizedStates(Tensor):
     ) -> Any:
         if op.name().partition(".")[0].endswith("_") and type(args[0]) is cls:
             raise RuntimeError(f"8-bit keys and values cannot be changed in place, got {op}")
-        args, kwargs = tree_map_only(cls, cls.widened, (args, kwargs or {}))
-        return op(*args, **kwargs)
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedStates(shape={tuple(self.shape)}, dtype={self.byte_dtype})"
