@@ -1,13 +1,16 @@
 """From flash-attn's layouts and conventions to a `Problem`, and back."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sdpa._core.checks import LARGEST_BYTE, check_scales
+from sdpa._core.host import may_read
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem, Result
 from sdpa._core.symbolic import surely
@@ -17,6 +20,14 @@ DENSE = ("batch", "length", "heads", "dim")
 PACKED = ("total", "heads", "dim")
 PAGED = ("pages", "page", "heads", "dim")
 INTEGERS = (int, torch.SymInt, Integral)
+_ARRAYS = (Tensor, np.ndarray)
+_BOXES = (*_ARRAYS, np.generic)
+
+
+def unboxed(option: Any) -> Any:
+    """flash-attn takes a tensor or a NumPy value of one element for any number or flag."""
+    is_boxed = isinstance(option, _BOXES) and math.prod(option.shape) == 1
+    return option.item() if is_boxed else option
 
 
 def check_layout(layout: tuple[str | int, ...], **tensors: object) -> None:
@@ -79,15 +90,17 @@ def varlen_problem(
         v.transpose(1, 2),
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
-        max_rows=_bound("max_seqlen_q", max_seqlen_q),
-        max_keys=_bound("max_seqlen_k", max_seqlen_k),
+        max_rows=_bound("max_seqlen_q", max_seqlen_q, q),
+        max_keys=_bound("max_seqlen_k", max_seqlen_k, q),
         block_table=block_table,
     )
 
 
-def _bound(name: str, longest: int | Tensor) -> int:
-    if isinstance(longest, Tensor):
-        return 0  # Unknown: reading the tensor would wait for its device.
+def _bound(name: str, given: int | Tensor, q: Tensor) -> int:
+    """A tensor is worth waiting for. With no bound, a GPU's grid gives each sequence all tokens."""
+    if isinstance(given, Tensor) and not may_read(given, q):
+        return 0
+    longest: int = unboxed(given)
     if not isinstance(longest, INTEGERS) or surely(longest < 0):
         raise RuntimeError(f"{name} must be an integer of at least 0, got {longest!r}")
     return longest
@@ -102,18 +115,24 @@ def set_scoring(
     alibi_slopes: Tensor | None = None,
 ) -> None:
     """A negative window side is unbounded, a negative softcap is off, and `causal` sets `right`."""
-    is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
-    if not (is_pair and _is_int64(window_size[0]) and _is_int64(window_size[1])):
-        raise RuntimeError(
-            f"window_size must be two integers (left, right), -1 for unbounded, got {window_size!r}"
-        )
-    left, right = (UNBOUNDED if side < 0 else side for side in window_size)
+    left, right = _window_sides(window_size)
     problem.window_left, problem.window_right = left, 0 if causal else right
     problem.bottom_right = True
-    problem.scale = scale
+    problem.scale, softcap = unboxed(scale), unboxed(softcap)
     is_off = softcap is None or (isinstance(softcap, (int, float)) and softcap < 0)
     problem.softcap = 0.0 if is_off else softcap
     problem.alibi_slopes = alibi_slopes
+
+
+def _window_sides(window_size: Any) -> tuple[int, int]:
+    is_array = isinstance(window_size, _ARRAYS) and window_size.ndim > 0
+    if (isinstance(window_size, (tuple, list)) or is_array) and len(window_size) == 2:
+        left, right = unboxed(window_size[0]), unboxed(window_size[1])
+        if _is_int64(left) and _is_int64(right):
+            return max(left, UNBOUNDED), max(right, UNBOUNDED)
+    raise RuntimeError(
+        f"window_size must be two integers (left, right), -1 for unbounded, got {window_size!r}"
+    )
 
 
 def set_scales(problem: Problem, k_scales: Tensor | None, v_scales: Tensor | None) -> None:
@@ -132,7 +151,7 @@ def set_scales(problem: Problem, k_scales: Tensor | None, v_scales: Tensor | Non
 
 
 def _is_int64(number: Any) -> bool:
-    return isinstance(number, INTEGERS) and number < 2**63
+    return isinstance(number, INTEGERS) and not surely(number >= 2**63)
 
 
 def run(problem: Problem) -> Result:

@@ -10,6 +10,7 @@ from sdpa._api.flash_layout import (
     run,
     set_scales,
     set_scoring,
+    unboxed,
     varlen_problem,
 )
 from sdpa._core.problem import Problem
@@ -38,7 +39,7 @@ def flash_attn_func(
     set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
     if alibi_slopes is None and not return_attn_probs:
         out = try_short_path(
-            problem.query, problem.key, problem.value, None, dropout_p, softmax_scale, True,
+            problem.query, problem.key, problem.value, None, dropout_p, problem.scale, True,
             problem.window_right, problem.window_left, True, problem.softcap,
         )  # fmt: skip
         if out is not None:
@@ -178,8 +179,8 @@ def flash_attn_varlen_qkvpacked_func(
 def _run_differentiable(
     problem: Problem, dropout_p: float, deterministic: bool, return_attn_probs: bool
 ) -> Any:
-    problem.dropout_p = dropout_p
-    problem.deterministic = deterministic
-    problem.return_lse = return_attn_probs
+    problem.dropout_p = unboxed(dropout_p)
+    problem.deterministic = bool(deterministic)
+    problem.return_lse = bool(return_attn_probs)
     out, lse = run(problem)
     return (out, lse, None) if return_attn_probs else out

@@ -14,6 +14,7 @@ from sdpa._api.flash_layout import (
     check_layout,
     set_scales,
     set_scoring,
+    unboxed,
 )
 from sdpa._core.autocast import without_autocast
 from sdpa._core.options import UNBOUNDED
@@ -66,7 +67,8 @@ def flash_attn_with_kvcache(
     check_layout(DENSE, q=q)
     check_layout(DENSE if block_table is None else PAGED, k_cache=k_cache, v_cache=v_cache)
     check_heads(q, k_cache, v_cache)
-    batch = q.shape[0]
+    batch, num_splits = q.shape[0], unboxed(num_splits)
+    rotary_interleaved = bool(rotary_interleaved)
     if isinstance(cache_seqlens, INTEGERS):
         cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int32)
     check_indices(
@@ -92,7 +94,7 @@ def flash_attn_with_kvcache(
         cache_index=cache_batch_idx,
         block_table=block_table,
         num_splits=num_splits,
-        return_lse=return_softmax_lse,
+        return_lse=bool(return_softmax_lse),
     )
     set_scoring(problem, softmax_scale, causal, window_size, softcap, alibi_slopes)
     set_scales(problem, k_scales, v_scales)
