@@ -5,6 +5,7 @@ import os
 import sys
 
 from sdpa._cli import demo, info, run
+from sdpa.flash_attn import install_alias
 
 
 def main() -> None:
@@ -18,16 +19,38 @@ def main() -> None:
     )
     running = commands.add_parser(
         "run",
-        help="run a script activated, then list which backend served its calls",
-        usage="%(prog)s SCRIPT [ARGS ...]",
+        help="run a program activated, then list which backend served its calls",
+        usage="%(prog)s [--flash-attn] (SCRIPT | -m MODULE) [ARGS ...]",
     )
-    running.add_argument("script", metavar="SCRIPT", type=_existing_file, help="a Python file")
+    running.add_argument(
+        "--flash-attn",
+        action="store_true",
+        help="let `import flash_attn` find sdpa.flash_attn, unless flash-attn is installed",
+    )
+    program = running.add_mutually_exclusive_group(required=True)
+    program.add_argument(
+        "script", metavar="SCRIPT", nargs="?", type=_existing_file, help="a Python file"
+    )
+    program.add_argument("-m", dest="module", help="a module, as for `python -m`")
 
-    if sys.argv[1:2] == ["run"]:
-        # What follows the script is its own: argparse would take a `--` out of it.
-        run.main(running.parse_args(sys.argv[2:3]).script, sys.argv[3:])
-    else:
+    if sys.argv[1:2] != ["run"]:
         parser.parse_args().run()
+        return
+    own, arguments = _split_after_program(sys.argv[2:])
+    options = running.parse_args(own)
+    preparation = install_alias if options.flash_attn else None
+    if options.module is None:
+        run.script(options.script, arguments, preparation)
+    else:
+        run.module(options.module, arguments, preparation)
+
+
+def _split_after_program(words: list[str]) -> tuple[list[str], list[str]]:
+    """What follows the program's name is its own: argparse would take options out of it."""
+    for at, word in enumerate(words, 1):
+        if not word.startswith("-") or (word.startswith("-m") and word != "-m"):
+            return words[:at], words[at:]
+    return words, []
 
 
 def _existing_file(path: str) -> str:

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from sdpa.__main__ import main
 from tests.support import machine
 
 
@@ -109,7 +110,43 @@ def test_run_shows_a_scripts_error_and_still_ends_with_its_report(cli, tmp_path)
     assert result.stderr.endswith("'lost'\n\nsdpa: no attention call reached this library\n")
 
 
-def test_run_names_a_missing_script(cli):
-    result = cli("run", "missing.py")
-    assert result.returncode == 2
-    assert "SCRIPT: must be an existing file, got 'missing.py'" in result.stderr
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.py"], "SCRIPT: must be an existing file, got 'missing.py'"),
+        (["-m", "missing.part"], "no module named 'missing.part'"),
+        (["-mmissing", "--help"], "no module named 'missing'"),
+        (["-m"], "-m: expected one argument"),
+        (["--flash-attn"], "one of the arguments SCRIPT -m is required"),
+    ],
+)
+def test_run_names_a_missing_program(arguments, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["sdpa", "run", *arguments])
+    with pytest.raises(SystemExit) as exit:
+        main()
+    assert exit.value.code and message in f"{exit.value.code}{capsys.readouterr().err}"
+
+
+WRITTEN_FOR_FLASH_ATTN = """
+import multiprocessing, sys, torch
+from flash_attn import flash_attn_func
+
+def attend():
+    print(flash_attn_func(*torch.ones(3, 1, 5, 2, 8)).sum().item(), flush=True)
+
+if __name__ == "__main__":
+    print(sys.argv[0] == __file__, sys.argv[1:])
+    attend()
+    child = multiprocessing.get_context("spawn").Process(target=attend)
+    child.start()
+    child.join()
+"""
+
+
+def test_run_takes_a_module_and_lends_flash_attn_to_its_children(cli, tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/__init__.py").write_text("import flash_attn")
+    (tmp_path / "app/train.py").write_text(WRITTEN_FOR_FLASH_ATTN)
+    result = cli("run", "--flash-attn", "-m", "app.train", "-m", "--", PYTHONPATH=str(tmp_path))
+    assert result.stdout == "True ['-m', '--']\n80.0\n80.0\n", result.stderr
+    assert re.search(r"\ncpu +1 +5 +5 ", result.stderr)
