@@ -1,5 +1,6 @@
 """The backends, and their order."""
 
+from sdpa._backends import triton_cache  # noqa: F401  (registers its kernels)
 from sdpa._backends.base import Backend
 from sdpa._backends.cpu import CPU
 from sdpa._backends.cuda import CUDA

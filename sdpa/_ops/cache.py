@@ -1,22 +1,73 @@
 """The KV cache's operators, `rotary` and the two appends: their fakes, and kernels for any device.
 
-The CPU has its own in C++. These are torch operations that never read a tensor's value on the host,
-so a CUDA graph can capture them. They therefore cannot raise on a bad index.
+The CPU has its own in C++, and a GPU with Triton has those of kernels/cache.py. These are torch
+operations that never read a tensor's value on the host, so a CUDA graph can capture them. They
+therefore cannot raise on a bad index.
 """
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sdpa import _C  # noqa: F401  (defines the schemas and the CPU kernels)
 from sdpa._core.checks import DTYPES, LARGEST_BYTE
-from sdpa._ops.quantize import quantize
+from sdpa._ops.quantize import check_floating, quantize
 
 ROTARY = torch.ops.sdpa.rotary.default
 APPEND = torch.ops.sdpa.cache_append.default
 QUANTIZED_APPEND = torch.ops.sdpa.quantized_cache_append.default
 BAD_LENGTH = -1
+_LONGEST = 2**31 - 1  # Lengths are int32.
+_INT32, _FLOAT32 = (torch.int32,), (torch.float32,)
+
+
+class Append(NamedTuple):
+    """The arguments of `quantized_cache_append`. Those of `cache_append` have no scales."""
+
+    k_cache: Tensor
+    v_cache: Tensor
+    k_scales: Tensor | None
+    v_scales: Tensor | None
+    k: Tensor
+    v: Tensor
+    cache_seqlens: Tensor
+    cache_leftpad: Tensor | None = None
+    cache_batch_idx: Tensor | None = None
+    block_table: Tensor | None = None
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    interleaved: bool = True
+    query_positions: int = 0
+    lookback: int = -1
+
+    def capacity(self) -> int:
+        pages = 1 if self.block_table is None else self.block_table.shape[1]
+        return min(self.k_cache.shape[1] * pages, _LONGEST)
+
+    def limits(self) -> tuple[int, int]:
+        """The largest good `cache_seqlens`, and how many slots before its end need a page."""
+        capacity, tokens = self.capacity(), self.k.shape[1]
+        longest = capacity - tokens
+        if self.rotary_cos is not None and tokens > 0:
+            longest = min(longest, self.rotary_cos.shape[0] - max(tokens, self.query_positions))
+        needed = capacity if self.lookback < 0 else min(max(self.lookback, tokens), capacity)
+        return max(longest, -1), needed
+
+    def is_latent(self) -> bool:
+        """Whether each row of the values is 8-bit, and some columns of a row of the keys."""
+        if self.k_scales is None:
+            return False
+        keys, values = self.k_cache, self.v_cache
+        offset, dim = values.data_ptr() - keys.data_ptr(), keys.shape[3]
+        return (
+            0 <= offset < dim
+            and offset + values.shape[3] <= dim
+            and keys.shape[:3] == values.shape[:3]
+            and keys.stride() == values.stride()
+            and keys.stride(3) == 1
+        )
 
 
 def rotary(
@@ -28,7 +79,7 @@ def rotary(
     advance: bool = True,
 ) -> Tensor:
     """Rotates `x`, (batch, length, heads, dim). A row outside the tables becomes NaN."""
-    _check_tables(x, rotary_cos, rotary_sin)
+    check_rotary(x, rotary_cos, rotary_sin, positions)
     table_rows, pairs = rotary_cos.shape
     if table_rows == 0:
         return x.new_full(x.shape, torch.nan)
@@ -53,50 +104,29 @@ def cache_append(k_cache: Tensor, v_cache: Tensor, *arguments: Any, **options: A
     return quantized_cache_append(k_cache, v_cache, None, None, *arguments, **options)
 
 
-def quantized_cache_append(
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k_scales: Tensor | None,
-    v_scales: Tensor | None,
-    k: Tensor,
-    v: Tensor,
-    cache_seqlens: Tensor,
-    cache_leftpad: Tensor | None = None,
-    cache_batch_idx: Tensor | None = None,
-    block_table: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    interleaved: bool = True,
-    query_positions: int = 0,
-    lookback: int = -1,
-) -> Tensor:
+def quantized_cache_append(*arguments: Any, **options: Any) -> Tensor:
+    return append(Append(*arguments, **options))
+
+
+def append(call: Append) -> Tensor:
     """Writes `k` and `v` after each sequence's end, and returns the new ends.
 
     A sequence with a bad index writes nothing, and its end is `BAD_LENGTH`.
     """
-    _check_tokens(k_cache, v_cache, k_scales, v_scales, k, v)
-    is_latent = k_scales is not None and _is_latent(k_cache, v_cache)
-    if (
-        k_scales is not None
-        and v_scales is not None
-        and k_scales.numel()
-        and not is_latent
-        and k_scales.data_ptr() == v_scales.data_ptr()
-    ):
-        raise RuntimeError(
-            "k_scales and v_scales must be two tensors, unless v_cache is a view of k_cache"
-        )
+    check_append(call)
+    k_cache, v_cache, k_scales, v_scales, k, v = call[:6]
+    block_table, cache_batch_idx = call.block_table, call.cache_batch_idx
     sequences, tokens = k.shape[:2]
     entries, entry_size = k_cache.shape[:2]
-    old_end = cache_seqlens.long()
-    start = torch.zeros_like(old_end) if cache_leftpad is None else cache_leftpad.long()
+    capacity, (longest, lookback) = call.capacity(), call.limits()
+    old_end = call.cache_seqlens.long()
+    start = torch.zeros_like(old_end) if call.cache_leftpad is None else call.cache_leftpad.long()
     end = old_end + tokens
-    capacity = entry_size if block_table is None else entry_size * block_table.shape[1]
-    good = (old_end >= 0) & (start >= 0) & (start <= end) & (end <= capacity)
+    good = (old_end >= 0) & (old_end <= longest) & (start >= 0) & (start <= end)
 
     if block_table is not None:
         page_start = torch.arange(block_table.shape[1], device=k.device) * entry_size
-        first_used = start if lookback < 0 else start.maximum(end - max(lookback, tokens))
+        first_used = start.maximum(end - lookback)
         in_use = torch.maximum(page_start, first_used[:, None]) < torch.minimum(
             page_start + entry_size, end[:, None]
         )
@@ -104,9 +134,8 @@ def quantized_cache_append(
     elif cache_batch_idx is not None:
         good &= (cache_batch_idx >= 0) & (cache_batch_idx < entries)
 
-    if rotary_cos is not None and rotary_sin is not None and tokens > 0:
-        good &= old_end + max(tokens, query_positions) <= rotary_cos.shape[0]
-        k = rotary(k, rotary_cos, rotary_sin, cache_seqlens, interleaved)
+    if call.rotary_cos is not None and call.rotary_sin is not None and tokens > 0:
+        k = rotary(k, call.rotary_cos, call.rotary_sin, call.cache_seqlens, call.interleaved)
 
     if min(sequences, tokens, entries, capacity) > 0:
         slot = (old_end[:, None] + torch.arange(tokens, device=k.device)).clamp(0, capacity - 1)
@@ -120,7 +149,8 @@ def quantized_cache_append(
         pairs = [(k_cache, k), (v_cache, v)]
         if k_scales is not None and v_scales is not None:
             pairs = _quantized(k_cache, k_scales, k)
-            pairs += [(v_scales, pairs[1][1])] if is_latent else _quantized(v_cache, v_scales, v)
+            shared = [(v_scales, pairs[1][1])]
+            pairs += shared if call.is_latent() else _quantized(v_cache, v_scales, v)
         _write_where(wanted, entry.expand_as(slot), slot, *pairs)
     return torch.where(good, end, BAD_LENGTH).int()
 
@@ -128,18 +158,6 @@ def quantized_cache_append(
 def _quantized(cache: Tensor, scales: Tensor, new: Tensor) -> list[tuple[Tensor, Tensor]]:
     values, new_scales = quantize(new, cache.dtype)
     return [(cache.view(torch.uint8), values.view(torch.uint8)), (scales, new_scales)]
-
-
-def _is_latent(k_cache: Tensor, v_cache: Tensor) -> bool:
-    """Whether each row of the 8-bit values is some columns of a row of the keys."""
-    offset, dim = v_cache.data_ptr() - k_cache.data_ptr(), k_cache.shape[3]
-    is_alike = k_cache.shape[:3] == v_cache.shape[:3] and k_cache.stride() == v_cache.stride()
-    return (
-        is_alike
-        and k_cache.stride(3) == 1
-        and 0 <= offset < dim
-        and offset + v_cache.shape[3] <= dim
-    )
 
 
 def _write_where(
@@ -159,6 +177,45 @@ def _write_where(
         cache[entry, slot] = torch.where(any_wanted, new.flatten(0, 1)[source], cache[0, 0])
 
 
+def check_append(call: Append) -> None:
+    """All that can be known without reading a tensor's values. A kernel trusts the rest."""
+    _check_tokens(*call[:6])
+    k, table, k_scales, v_scales = call.k, call.block_table, call.k_scales, call.v_scales
+    each_sequence, device = (k.shape[0],), k.device
+    check_like("cache_seqlens", call.cache_seqlens, each_sequence, _INT32, device)
+    if call.cache_leftpad is not None:
+        check_like("cache_leftpad", call.cache_leftpad, each_sequence, _INT32, device)
+    if call.cache_batch_idx is not None:
+        check_like("cache_batch_idx", call.cache_batch_idx, each_sequence, _INT32, device)
+        if table is not None:
+            raise RuntimeError("cache_batch_idx must be None when block_table is given")
+    elif table is not None:
+        check_like(
+            "block_table", table, (*each_sequence, *(table.shape[1:2] or [1])), _INT32, device
+        )
+    elif call.k_cache.shape[0] < each_sequence[0]:
+        raise RuntimeError(
+            f"k_cache must have an entry for each of {each_sequence[0]} sequences,"
+            f" got {call.k_cache.shape[0]}"
+        )
+    if call.rotary_cos is not None and call.rotary_sin is not None:
+        _check_tables(k, call.rotary_cos, call.rotary_sin)
+    elif call.rotary_cos is not call.rotary_sin:
+        raise RuntimeError("rotary_cos and rotary_sin must be given together")
+    if k_scales is not None and v_scales is not None:
+        is_shared = k_scales.numel() > 0 and k_scales.data_ptr() == v_scales.data_ptr()
+        if is_shared and not call.is_latent():
+            raise RuntimeError(
+                "k_scales and v_scales must be two tensors, unless v_cache is a view of k_cache"
+            )
+
+
+def check_rotary(x: Tensor, rotary_cos: Tensor, rotary_sin: Tensor, positions: Tensor) -> None:
+    check_floating("x", x)
+    _check_tables(x, rotary_cos, rotary_sin)
+    check_like("positions", positions, (x.shape[0],), _INT32, x.device)
+
+
 def _check_tokens(
     k_cache: Tensor,
     v_cache: Tensor,
@@ -167,28 +224,40 @@ def _check_tokens(
     k: Tensor,
     v: Tensor,
 ) -> None:
-    device, is_quantized = k_cache.device, k_scales is not None
-    stored = [*LARGEST_BYTE] if is_quantized else [*DTYPES]
-    check_like("k_cache", k_cache, tuple(k_cache.shape), stored, device)
-    check_like("k", k, tuple(k.shape), [*DTYPES] if is_quantized else [k_cache.dtype], device)
-    for name, new, cache, scales in (("k", k, k_cache, k_scales), ("v", v, v_cache, v_scales)):
-        check_like(name, new, (*k.shape[:2], *cache.shape[2:]), [k.dtype], device)
-        _check_writable(f"{name}_cache", cache)
-        if scales is not None:
-            check_like(f"{name}_scales", scales, tuple(cache.shape[:3]), [torch.float32], device)
-            _check_writable(f"{name}_scales", scales)
+    device, dtype, slots = k_cache.device, k_cache.dtype, k_cache.shape
+    stored = DTYPES if k_scales is None else LARGEST_BYTE
+    if len(slots) != 4 or v_cache.dim() != 4 or dtype not in stored:
+        raise RuntimeError(
+            f"k_cache must be {' or '.join(map(str, stored))}, and 4-D like v_cache,"
+            f" got {dtype} and shapes {tuple(slots)} and {tuple(v_cache.shape)}"
+        )
+    check_floating("k", k)
+    (entries, size, key_heads, key_dim), (_, _, value_heads, value_dim) = slots, v_cache.shape
+    (sequences, tokens, _, _), given = k.shape, (dtype if k_scales is None else k.dtype,)
+    check_like("v_cache", v_cache, (entries, size, value_heads, value_dim), (dtype,), device)
+    check_like("k", k, (sequences, tokens, key_heads, key_dim), given, device)
+    check_like("v", v, (sequences, tokens, value_heads, value_dim), given, device)
+    _check_writable("k_cache", k_cache)
+    _check_writable("v_cache", v_cache)
+    if k_scales is not None and v_scales is not None:
+        check_like("k_scales", k_scales, (entries, size, key_heads), _FLOAT32, device)
+        check_like("v_scales", v_scales, (entries, size, value_heads), _FLOAT32, device)
+        _check_writable("k_scales", k_scales)
+        _check_writable("v_scales", v_scales)
 
 
 def _check_writable(name: str, tensor: Tensor) -> None:
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        if stride == 0 and size > 1 and tensor.numel() > 0:
-            raise RuntimeError(f"{name} must have memory of its own, got an expanded one")
+    strides = tensor.stride()
+    if 0 in strides and tensor.numel() > 0:
+        for size, stride in zip(tensor.shape, strides, strict=True):
+            if stride == 0 and size > 1:
+                raise RuntimeError(f"{name} must have memory of its own, got an expanded one")
 
 
 def _check_tables(x: Tensor, rotary_cos: Tensor, rotary_sin: Tensor) -> None:
-    shape, most = tuple(rotary_cos.shape), x.shape[3] // 2
-    check_like("rotary_cos", rotary_cos, shape, [x.dtype, torch.float32], x.device)
-    check_like("rotary_sin", rotary_sin, shape, [rotary_cos.dtype], x.device)
+    shape, most, device = tuple(rotary_cos.shape), x.shape[3] // 2, x.device
+    check_like("rotary_cos", rotary_cos, shape, (x.dtype, torch.float32), device)
+    check_like("rotary_sin", rotary_sin, shape, (rotary_cos.dtype,), device)
     if len(shape) != 2 or shape[1] > most:
         raise RuntimeError(f"rotary_cos must have at most {most} columns, got shape {shape}")
 
@@ -197,7 +266,7 @@ def check_like(
     name: str,
     tensor: Tensor,
     shape: tuple[int, ...],
-    dtypes: list[torch.dtype],
+    dtypes: Collection[torch.dtype],
     device: torch.device,
 ) -> None:
     if tensor.shape != shape or tensor.dtype not in dtypes or tensor.device != device:

@@ -15,8 +15,8 @@ QUANTIZE = torch.ops.sdpa.quantize.default
 
 
 def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """csrc/cpu/quantize.h gives the same bits."""
-    _check(x, dtype)
+    """csrc/cpu/quantize.h and kernels/cache.py give the same bits."""
+    check_quantize(x, dtype)
     wide = x.float()
     scales = pad(wide.abs(), (0, 1)).amax(-1) / wide.new_full((), LARGEST_BYTE[dtype])
     scales = scales.masked_fill(scales < torch.finfo(torch.float32).tiny, 0)
@@ -26,15 +26,20 @@ def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return values.to(dtype).contiguous(), scales.contiguous()
 
 
-def _check(x: Tensor, dtype: torch.dtype) -> None:
+def check_quantize(x: Tensor, dtype: torch.dtype) -> None:
     if dtype not in LARGEST_BYTE:
         raise RuntimeError(f"dtype must be int8 or float8_e4m3fn, got {dtype}")
+    check_floating("x", x)
+
+
+def check_floating(name: str, x: Tensor) -> None:
     if x.dtype not in DTYPES or x.dim() != 4:
-        raise RuntimeError(f"x must be 4-D and floating, got {x.dtype} of shape {tuple(x.shape)}")
+        got = f"{x.dtype} of shape {tuple(x.shape)}"
+        raise RuntimeError(f"{name} must be 4-D and floating, got {got}")
 
 
 def _fake(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    _check(x, dtype)
+    check_quantize(x, dtype)
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape[:3], dtype=torch.float32)
 
 

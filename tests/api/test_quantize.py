@@ -12,6 +12,7 @@ import sdpa
 from sdpa._ops import quantize as any_device
 from sdpa.flex_attention import create_block_mask
 from tests.support import machine, oracle
+from tests.support.cache_cases import rows_that_test_rounding
 from tests.support.compare import BF16, DTYPES, assert_close, leaf, randn
 from tests.support.derivatives import assert_same_derivative
 from tests.support.inputs import qkv
@@ -45,17 +46,7 @@ def test_values_are_within_half_a_step(byte, shape):
 @each_byte
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_device_gives_the_same_bits(byte, dtype):
-    x = randn(2, 300, 3, 70, dtype=dtype).mul(2.0 ** torch.randint(-20, 3, (70,))).to(dtype)
-    # Under a scale of 1: every tie, and the numbers on either side of it.
-    largest = torch.finfo(byte).max if byte.is_floating_point else 127
-    steps = torch.arange(127, dtype=torch.uint8).view(byte).float()
-    ties = (steps[1:] + steps[:-1]) / 2
-    for row, near in enumerate(
-        (ties, -ties, ties.nextafter(steps[1:]), ties.nextafter(steps[:-1]))
-    ):
-        x[0, row, :2, :63], x[0, row, :2, 63:] = near.view(2, 63), largest
-    x[1, :4, 0] = torch.tensor([0, 1e-42, 1, 1])[:, None]
-    x[1, 2:4, 0, 5] = torch.tensor([math.nan, -math.inf])
+    x = rows_that_test_rounding(byte, dtype)
     with machine.threads(2):
         got = sdpa.quantize(x.transpose(1, 2), byte)
     want = any_device.quantize(x.transpose(1, 2), byte)

@@ -5,7 +5,7 @@ import torch
 
 import sdpa
 from sdpa._backends.gpu.backend import GpuBackend
-from sdpa._backends.gpu.self_check import find_fault
+from sdpa._backends.gpu.self_check import first_mismatch
 from sdpa._dispatch.ranking import BACKENDS
 from sdpa.flash_attn import flash_attn_with_kvcache
 from tests.support import oracle
@@ -20,9 +20,8 @@ def test_the_self_check_passes(backend):
     if not isinstance(kernels, GpuBackend):
         pytest.skip("only GPU backends check themselves")
     backend.require(*map(backend.place, backend.qkv(1, 1, 64)))
-    assert (
-        find_fault(kernels, lambda _: True, torch.device(backend.device), backend.dtypes[0]) is None
-    )
+    device, dtype = torch.device(backend.device), backend.dtypes[0]
+    assert first_mismatch(kernels, lambda _: True, device, dtype) is None
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from sdpa._ops import cache as _cache
 from tests.support import machine
+from tests.support.cache_cases import BAD_INDICES
 from tests.support.compare import DTYPES, F32, assert_close, randn
 from tests.support.sequence_oracle import assert_same_bits, int32, rotary_tables, rotate_one
 
@@ -86,23 +87,6 @@ def test_append_matches_a_loop(append, seed):
     assert_same_bits(caches[1], want[1])
 
 
-# One good sequence, then one bad. A cache is (4, 4, 1, 4), and two tokens are appended.
-BAD_INDICES = [
-    {"cache_seqlens": [0, -1]},
-    {"cache_seqlens": [0, 3]},
-    {"cache_seqlens": [0, 2**31 - 1]},
-    {"cache_leftpad": [0, -1]},
-    {"cache_leftpad": [0, 3]},
-    {"cache_batch_idx": [0, -1]},
-    {"cache_batch_idx": [0, 4]},
-    {"block_table": [[0, -1], [4, 1]]},
-    {"block_table": [[0, -1], [1, -1]], "cache_seqlens": [0, 3]},
-    {"block_table": [[0, -1], [-1, 1]], "cache_seqlens": [0, 4]},
-    {"block_table": [[0, -1], [1, 2]], "cache_seqlens": [0, 7]},
-    {"block_table": [[0, -1], [1, 2]], "cache_seqlens": [0, 5]},  # Past the rotary tables.
-]
-
-
 @pytest.mark.parametrize("order", [[0, 1], [1, 0], [1, 1]])
 @pytest.mark.parametrize("indices", BAD_INDICES, ids=str)
 def test_a_bad_index_writes_nothing(indices, order):
@@ -134,6 +118,16 @@ def test_a_bad_index_writes_nothing(indices, order):
         ("v_cache", torch.zeros(1, 4, 2, 8).expand(2, -1, -1, -1)),
         ("rotary_cos", torch.ones(4, 2).half()),
         ("rotary_sin", torch.ones(3, 2)),
+        ("rotary_sin", None),
+        ("k_cache", torch.zeros(2, 4, 16)),
+        ("v_cache", torch.zeros(2, 3, 2, 8)),
+        ("v_cache", torch.zeros(2, 4, 2, 8).half()),
+        ("cache_seqlens", int32([0])),
+        ("cache_seqlens", torch.tensor([0, 1])),
+        ("cache_leftpad", int32([0])),
+        ("cache_batch_idx", int32([0])),
+        ("block_table", int32([0, 1])),
+        ("block_table", int32([[0]])),
     ],
 )
 def test_append_names_a_misfit_before_writing(append, name, bad):

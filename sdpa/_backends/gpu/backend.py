@@ -1,13 +1,11 @@
 """What the GPU backends share: the device check, the cuDNN rule and the first-use self-check."""
 
-import threading
-import warnings
 from abc import abstractmethod
 
 import torch
 
 from sdpa._backends.gpu import self_check
-from sdpa._backends.gpu.devices import Gpus
+from sdpa._backends.gpu.first_use import CheckedOnFirstUse
 from sdpa._backends.kernel import KernelBackend
 from sdpa._backends.pytorch import is_causal_flag, needs_no_conversion
 from sdpa._compat.compiler import run_while_tracing
@@ -20,19 +18,16 @@ from sdpa._ops.pair import OperatorPair
 _CUDNN_LEADS_FROM = 90
 
 
-class GpuBackend(KernelBackend):
+class GpuBackend(KernelBackend, CheckedOnFirstUse):
     """A subclass gives its `dtypes` and `why_not_on`."""
 
     dtypes: tuple[torch.dtype, ...]
 
     def __init__(self, name: str, options: tuple[str, ...], operators: OperatorPair) -> None:
-        super().__init__(name, options, operators)
-        self.gpus = Gpus()
-        # By device, what the self-check found. None is a pass.
-        self.faults: dict[torch.device, str | None] = {}
-        self._checking = threading.Lock()
+        KernelBackend.__init__(self, name, options, operators)
+        CheckedOnFirstUse.__init__(self, f"{name} backend")
         self._facts = run_while_tracing(lambda device: self.gpus.facts(device))
-        self._distrust = run_while_tracing(lambda *where: self._check_once(*where))
+        self._distrust = run_while_tracing(lambda *where: self.distrust(*where))
 
     @abstractmethod
     def why_not_on(self, gpu: GpuFacts, problem: Problem) -> str | None:
@@ -73,30 +68,10 @@ class GpuBackend(KernelBackend):
             return f"takes {allowed}, got {problem.query.dtype}"
         return KernelBackend.limit(self, problem, True) or self.why_not_on(gpu, problem)
 
-    def _check_once(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        if device not in self.faults:
-            if self.gpus.is_capturing():
-                return "has not run its self-check: call it once before capturing a CUDA graph"
-            with self._checking:
-                if device not in self.faults:
-                    self._check(device, dtype)
-        fault = self.faults[device]
-        return None if fault is None else f"failed its self-check: {fault}"
-
-    def _check(self, device: torch.device, dtype: torch.dtype) -> None:
-        gpu = self.gpus.facts(device)
-        assert gpu is not None
-        fault = self.faults[device] = self_check.find_fault(
+    def find_fault(self, gpu: GpuFacts, device: torch.device, dtype: torch.dtype) -> str | None:
+        return self_check.first_mismatch(
             self, lambda probe: self._why_not_able(gpu, probe) is None, device, dtype
         )
-        if fault is not None:
-            warnings.warn(
-                f"sdpa's {self.name} backend failed its self-check on {device} ({gpu.name}), so "
-                f"other backends serve that device: {fault}. Please report this with the output "
-                "of `python -m sdpa info`.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
 
 def why_too_long(problem: Problem, longest: int) -> str | None:

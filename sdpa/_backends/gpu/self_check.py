@@ -1,9 +1,7 @@
 """A few small problems that a GPU backend must get right before it is trusted on a device."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import replace
-from threading import Thread
 
 import torch
 from torch import Tensor
@@ -21,29 +19,10 @@ _HEAD_DIMS = (64, 128, 32, 96, 192, 256)
 _RESULTS = ("output", "LSE", "query gradient", "key gradient", "value gradient")
 
 
-def find_fault(
+def first_mismatch(
     backend: Backend, serves: Callable[[Problem], bool], device: torch.device, dtype: torch.dtype
 ) -> str | None:
     """What `backend` gets wrong on `device`, or None."""
-    # A new thread has none of the caller's modes: autocast, no_grad, fake tensors, vmap, hooks.
-    # An executor would not do, for it refuses work once the main thread has ended.
-    verdict: Future[str | None] = Future()
-
-    def check() -> None:
-        try:
-            verdict.set_result(_first_mismatch(backend, serves, device, dtype))
-        except torch.OutOfMemoryError as error:  # It says nothing about the kernels.
-            verdict.set_exception(error)
-        except BaseException as error:
-            verdict.set_result(f"{type(error).__name__}: {error}")
-
-    Thread(target=check, name="sdpa-self-check").start()
-    return verdict.result()
-
-
-def _first_mismatch(
-    backend: Backend, serves: Callable[[Problem], bool], device: torch.device, dtype: torch.dtype
-) -> str | None:
     for probe, sizes in _PROBES.items():
         candidates = (_draw(*sizes, dim, device, dtype) for dim in _HEAD_DIMS)
         problem = next(filter(serves, candidates), None)
@@ -51,10 +30,14 @@ def _first_mismatch(
             continue
         wanted = _results(REFERENCE, _exact_copy(problem))
         for name, got, want in zip(_RESULTS, _results(backend, problem), wanted, strict=False):
-            error = float((got.cpu() - want).abs().max() / want.abs().max())
-            if not error <= _TOLERANCE:
-                return f"its {probe} {name} has a relative error of {error:.2g}"
+            if fault := mismatch(f"{probe} {name}", got, want):
+                return fault
     return None
+
+
+def mismatch(name: str, got: Tensor, want: Tensor) -> str | None:
+    error = float((got.cpu() - want.cpu()).abs().max() / want.abs().max().cpu())
+    return None if error <= _TOLERANCE else f"its {name} has a relative error of {error:.2g}"
 
 
 def _draw(
