@@ -38,7 +38,8 @@ def test_signatures_are_those_of_flash_attn():
         parameters = inspect.signature(getattr(flash_attn, name)).parameters.values()
         return ", ".join(str(p.replace(annotation=p.empty)) for p in parameters)
 
-    assert {name: signature(name) for name in flash_attn.__all__} == SIGNATURES
+    names = flash_attn.flash_attn_interface.__all__
+    assert {name: signature(name) for name in names} == SIGNATURES
 
 
 @pytest.mark.parametrize("seed", range(16))
