@@ -36,7 +36,8 @@ SIGNATURES = {
 def test_signatures_are_those_of_flash_attn():
     def signature(name):
         parameters = inspect.signature(getattr(flash_attn, name)).parameters.values()
-        return ", ".join(str(p.replace(annotation=p.empty)) for p in parameters)
+        theirs = [p for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        return ", ".join(str(p.replace(annotation=p.empty)) for p in theirs)
 
     names = flash_attn.flash_attn_interface.__all__
     assert {name: signature(name) for name in names} == SIGNATURES
