@@ -23,7 +23,8 @@ from tests.support.spying import peak_tensor_bytes
 def stored(rows=3, keys=40, byte=torch.int8, **sizes):
     query, *others = qkv(rows, keys, 8, **sizes)
     (key, key_scales), (value, value_scales) = (sdpa.quantize(uneven(x), byte) for x in others)
-    return dict(query=query, key=key, value=value, key_scales=key_scales, value_scales=value_scales)
+    scales = {"key_scales": key_scales, "value_scales": value_scales}
+    return {"query": query, "key": key, "value": value, **scales}
 
 
 def exact(given):

@@ -5,8 +5,10 @@ import sys
 
 import pytest
 import torch
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from bench import measure, models
+from bench import measure, models, serving
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -34,3 +36,17 @@ def test_models_benchmark_writes_json(tmp_path, monkeypatch):
     for result in results:
         assert result["speed_up"] == result["seconds"]["stock"] / result["seconds"]["ours"]
     assert min(results[0]["peak_bytes"].values()) > 400 << 20  # GPT-2's gradients.
+
+
+@pytest.mark.slow
+def test_serving_benchmark_prints_its_tables(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["serving", "--shrink=32", "--rounds=1"])
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", sdpa_attention_forward)
+    serving.main()
+    _, perplexity, decode, batching = (
+        {cells[1].strip(): cells[2:-1] for cells in (row.split("|") for row in table.splitlines())}
+        for table in capsys.readouterr().out.strip().split("\n\n")
+    )
+    assert float(perplexity["float32"][0]) == pytest.approx(float(perplexity["stock"][0]), rel=1e-3)
+    assert float(decode["int8"][2]) < float(decode["float32"][2]) / 3
+    assert int(batching["ours"][2]) == serving.PROMPTS

@@ -80,6 +80,12 @@ def cached(**options):
     flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=2, **options)
 
 
+def quantized():
+    values, scales = sdpa.quantize(randn(1, 2, 5, 8), torch.int8)
+    query = randn(1, 2, 3, 8, dtype=BF16)
+    sdpa.attention(query, values, values, key_scales=scales, value_scales=scales)
+
+
 def nested():
     parts = [randn(length, 2, 8, dtype=BF16) for length in (3, 5)]
     tensor = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
@@ -112,6 +118,7 @@ USES = {
         cache_batch_idx=int32(1), cache_leftpad=int32(1)
     ),
     "Paged cache": lambda: cached(block_table=int32([1, 0])),
+    "8-bit keys and values": quantized,
     "Gradients through pages": lambda: packed(2, 4, 2, 8, block_table=int32([1], [0])),
     "Nested tensors": nested,
 }
