@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 INSTALLED := $(VENV)/requirements-dev.txt
 CXX_SOURCES = $(shell find bench csrc tests -name '*.h' -o -name '*.hpp' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build venv demo test test-full bench bench-peers bench-pytest lint format clean
+.PHONY: build venv wheel demo test test-full bench bench-peers bench-pytest lint format clean
 
 build: venv
 	$(BIN)/python setup.py --quiet build_ext --inplace
@@ -19,6 +19,10 @@ venv:
 	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	@cmp -s requirements-dev.txt $(INSTALLED) || { \
 	  $(BIN)/python -m pip install -r requirements-dev.txt && cp requirements-dev.txt $(INSTALLED); }
+
+wheel: venv
+	@$(BIN)/python -m pip install --quiet auditwheel patchelf
+	$(BIN)/python scripts/build_wheel.py $(ARGS)
 
 demo: build
 	$(BIN)/python -m sdpa demo

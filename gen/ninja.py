@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from gen.compilers import check_compiler
 from gen.files import Source, write_if_changed
 
 CXX_FLAGS = (
@@ -118,11 +119,7 @@ class Build:
         )
 
     def run(self) -> None:
-        if not shutil.which(shlex.split(self._compiler)[0]):
-            raise RuntimeError(
-                f"sdpa needs a C++17 compiler and did not find '{self._compiler}': "
-                "install g++ or clang++, or name one in CXX"
-            )
+        check_compiler(self._compiler)
         pool = f"pool nvcc\n  depth = {max(1, free_memory() // _NVCC_BYTES)}\n"
         write_if_changed(self.folder / "build.ninja", pool + _RULES + "".join(self._statements))
         jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []

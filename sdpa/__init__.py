@@ -10,6 +10,7 @@ from sdpa._api.explanation import explain
 from sdpa._api.merging import merge
 from sdpa._api.quantization import quantize
 from sdpa._backends.kernel import SUBCLASS_RULES as _SUBCLASS_RULES
+from sdpa._core.version import VERSION as _VERSION
 from sdpa._dispatch.forcing import backend
 from sdpa._routing.activate import activate, deactivate
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from sdpa import flex_attention as flex_attention
     from sdpa import integrations as integrations
     from sdpa._graphs import graphed
+
+__version__ = _VERSION
 
 _SUBCLASS_RULES["DTensor"] = lambda: import_module("sdpa.distributed._dtensor.rules")
 

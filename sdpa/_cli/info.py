@@ -1,6 +1,6 @@
 """`python -m sdpa info`: what a bug report needs to say about an installation."""
 
-import importlib.metadata
+import importlib
 import platform
 from pathlib import Path
 
@@ -12,14 +12,8 @@ from sdpa._backends.cuda import CUDA
 from sdpa._backends.gpu.devices import Gpus
 from sdpa._backends.triton import TRITON, why_no_triton
 from sdpa._core.problem import Problem
+from sdpa._core.version import VERSION
 from sdpa._dispatch.ranking import PREFERENCE
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("sdpa")
-    except importlib.metadata.PackageNotFoundError:
-        return "source tree"
 
 
 def _cuda_kernels() -> str:
@@ -46,7 +40,7 @@ def _gpu(index: int) -> str:
 def main() -> None:
     gpus = [_gpu(index) for index in range(torch.cuda.device_count())]
     facts = {
-        "sdpa": f"{_version()} ({Path(__file__).parents[1]})",
+        "sdpa": f"{VERSION} ({Path(__file__).parents[1]})",
         "torch": torch.__version__,
         "numpy": numpy.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",

@@ -151,7 +151,7 @@ def test_free_memory_stays_within_a_containers_limit(tmp_path, limit, free):
 def test_free_memory_and_max_jobs_limit_the_jobs(monkeypatch, tmp_path, free, depth):
     monkeypatch.setenv("MAX_JOBS", "7")
     monkeypatch.setattr(ninja, "free_memory", lambda: free)
-    with mock.patch("subprocess.run") as run:
+    with mock.patch.object(ninja, "subprocess") as spy:
         ninja.Build(tmp_path).run()
-    assert run.call_args.args[0][-2:] == ["-j", "7"]
+    assert spy.run.call_args.args[0][-2:] == ["-j", "7"]
     assert f"pool nvcc\n  depth = {depth}\n" in (tmp_path / "build.ninja").read_text()
