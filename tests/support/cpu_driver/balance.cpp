@@ -131,7 +131,8 @@ Timing time_decode(const BackwardParams& params, int64_t threads) {
   timing.add_round(plan.workers, plan.runs, [&](int64_t index) {
     const DecodeItem& item = plan.items[index];
     const int64_t rows = plan.group_heads * Sequence(params, item.sequence).rows;
-    return rows * kRowCost + item.keys.size() * (kKeyCost + rows);
+    const int64_t keys = item.keys_of(item.own.end - 1).end - item.keys_of(item.own.begin).begin;
+    return item.own.size() * rows * kRowCost + keys * (kKeyCost + rows);
   });
   return timing;
 }
