@@ -21,7 +21,6 @@ venv:
 	  $(BIN)/python -m pip install -r requirements-dev.txt && cp requirements-dev.txt $(INSTALLED); }
 
 wheel: venv
-	@$(BIN)/python -m pip install --quiet auditwheel patchelf
 	$(BIN)/python scripts/build_wheel.py $(ARGS)
 
 demo: build

@@ -14,6 +14,9 @@ from pathlib import Path
 
 import pytest
 
+import sdpa
+from tests.support.cpu_driver.builds import need
+
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
@@ -54,13 +57,13 @@ def copy_of_script(name, folder):
     return shutil.copy(support / name, folder)
 
 
-def install_and_check(python, requirement, folder):
+def install_and_check(python, requirement, folder, **environment):
     site = folder / "site"
-    run(python, "-m", "pip", "install", "--no-deps", "--target", site, requirement)
+    run(python, "-m", "pip", "install", "--no-deps", "--target", site, requirement, **environment)
     script = copy_of_script("installed_check.py", folder)
-    found = run(python, script, cwd=folder, PYTHONPATH=str(site))
+    found = run(python, script, cwd=folder, PYTHONPATH=str(site), **environment)
     assert Path(found.splitlines()[-1]) == site / "sdpa" / "__init__.py"
-    return run(python, "-m", "sdpa", "info", cwd=folder, PYTHONPATH=str(site))
+    return run(python, "-m", "sdpa", "info", cwd=folder, PYTHONPATH=str(site), **environment)
 
 
 @pytest.fixture(scope="module")
@@ -78,20 +81,24 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sdist(repository, tmp_path_factory):
-    dist = tmp_path_factory.mktemp("sdist")
-    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", dist, repository)
-    (archive,) = dist.iterdir()
+def dist(repository, tmp_path_factory):
+    """What `make wheel` leaves. It builds the wheel from the sdist."""
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba, which fetches an old glibc")
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, repository / "scripts" / "build_wheel.py", "--out", folder)
+    return folder
+
+
+@pytest.fixture
+def sdist(dist):
+    (archive,) = dist.glob("*.tar.gz")
     return archive
 
 
-@pytest.fixture(scope="module")
-def wheel(sdist, tmp_path_factory):
-    """Built by pip from the sdist, which is all that installing an sdist adds to a wheel."""
-    dist = tmp_path_factory.mktemp("wheel")
-    options = "--no-deps", "--no-build-isolation", "--no-cache-dir", "--wheel-dir", dist
-    run(sys.executable, "-m", "pip", "wheel", *options, sdist, cwd=dist)
-    (archive,) = dist.iterdir()
+@pytest.fixture
+def wheel(dist):
+    (archive,) = dist.glob("*.whl")
     return archive
 
 
@@ -105,11 +112,17 @@ def test_sdist_holds_sources_and_nothing_built(sdist):
 
 
 def test_wheel_is_abi3_and_installs_one_import_name(wheel):
-    assert "-cp310-abi3-" in wheel.name
+    assert wheel.name.startswith(f"sdpa-{sdpa.__version__}-cp310-abi3-manylinux_2_")
+    assert int(wheel.name.split("manylinux_2_")[1].split("_")[0]) <= 28  # As torch's own.
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"sdpa"}
     assert {"sdpa/_C.abi3.so", "sdpa/py.typed"} <= set(names)
+
+
+def test_wheel_installs_and_runs_without_a_compiler(wheel, tmp_path):
+    (nothing := tmp_path / "empty").mkdir()
+    assert sdpa.__version__ in install_and_check(sys.executable, wheel, tmp_path, PATH=str(nothing))
 
 
 @pytest.mark.parametrize("release", TORCH_RELEASES)
@@ -124,3 +137,19 @@ def test_git_url_installs_with_only_the_declared_build_requirements(repository, 
     # pip builds in an environment of its own, against the newest torch that it finds.
     python = python_with_torch("2.13.0")
     install_and_check(python, f"git+{repository.as_uri()}", tmp_path)
+
+
+def test_clang_builds_the_extension_and_passes_the_cpu_tests(repository, tmp_path):
+    need("clang++", "clang")
+    run("git", "clone", repository, tmp_path)
+    run(sys.executable, "setup.py", "build_ext", "--inplace", cwd=tmp_path, CXX="clang++")
+    assert b"clang version" in (tmp_path / "sdpa" / "_C.abi3.so").read_bytes()
+    folders = "api", "conformance", "cpu", "derivatives", "flash_attn", "flex", "operators"
+    tests = [f"tests/{folder}" for folder in folders]
+    run(sys.executable, "-m", "pytest", *tests, "-k", "not triton and not cuda", cwd=tmp_path)
+
+
+def test_the_workflow_passes_actionlint():
+    if not shutil.which("actionlint"):
+        pytest.skip("needs actionlint, which conda-forge has")
+    assert run("actionlint", *ROOT.glob(".github/workflows/*.yml"), cwd=ROOT) == ""
