@@ -151,7 +151,8 @@ def set_scales(problem: Problem, k_scales: Tensor | None, v_scales: Tensor | Non
 
 
 def _is_int64(number: Any) -> bool:
-    return isinstance(number, INTEGERS) and not surely(number >= 2**63)
+    is_integer = isinstance(number, INTEGERS)
+    return is_integer and not surely(number >= 2**63)
 
 
 def run(problem: Problem) -> Result:
