@@ -15,6 +15,7 @@ from sdpa._backends.gpu.backend import GpuBackend
 from sdpa._backends.reference import REFERENCE
 from sdpa._dispatch.ranking import BACKENDS, PREFERENCE
 from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from sdpa.flex_attention import create_block_mask
 from tests.support.compare import BF16, F16, F32, F64, randn
 from tests.support.imagined_gpu import imagined_gpu
 from tests.support.triton.optional import needs_triton
@@ -46,7 +47,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def feature_table():
     """{feature: {backend: "yes" or "no"}}"""
-    lines = [line for line in read(ROOT / "docs/features.md").splitlines() if line.startswith("|")]
+    section = read(ROOT / "docs/api.md").split("### What each backend serves")[1].split("\n#")[0]
+    lines = [line for line in section.splitlines() if line.startswith("|")]
     header, _, *rows = (
         [LINK.sub(r"\1", cell).strip(" `") for cell in line.strip("|").split("|")] for line in lines
     )
@@ -111,6 +113,10 @@ USES = {
     "Gradient of ALiBi slopes": lambda: dense(alibi_slopes=learned(2)),
     "Sinks, with their gradient": lambda: dense(sinks=learned(2)),
     "LSE, with its gradient": lambda: dense(return_lse=True),
+    "Score functions and block masks": lambda: [
+        dense(score_mod=lambda score, b, h, i, j: score + i - j),
+        dense(block_mask=create_block_mask(lambda b, h, i, j: j <= i, None, None, 3, 5, "cpu")),
+    ],
     "Variable lengths, with gradients": lambda: packed(4, 2, 8),
     "KV cache": cached,
     "Rotary embedding": lambda: cached(rotary_cos=torch.rand(4, 4), rotary_sin=torch.rand(4, 4)),
@@ -161,8 +167,14 @@ def test_the_feature_table_agrees_with_the_dispatcher(feature, gpus_at_hand):
     assert {backend: serves(backend, USES[feature]) for backend in claims} == claims
 
 
-def test_links_lead_somewhere(request):
-    root = request.config.rootpath
-    for page in [root / "README.md", *root.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#\s]+)[^)]*\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", read(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", read(page)):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
