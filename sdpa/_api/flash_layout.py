@@ -117,7 +117,7 @@ def set_scoring(
     """A negative window side is unbounded, a negative softcap is off, and `causal` sets `right`."""
     left, right = _window_sides(window_size)
     problem.window_left, problem.window_right = left, 0 if causal else right
-    problem.bottom_right = True
+    problem.bottom_right = problem.is_from_flash_attn = True
     problem.scale, softcap = unboxed(scale), unboxed(softcap)
     is_off = softcap is None or (isinstance(softcap, (int, float)) and softcap < 0)
     problem.softcap = 0.0 if is_off else softcap

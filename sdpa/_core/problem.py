@@ -45,6 +45,8 @@ class Problem(Arguments):
     # Normalising traces those two into this. If it cannot, it says why and leaves out the programs.
     functions: Functions | None = None
     inexpressible: str | None = None
+    # Its caller counts on a new shape costing nothing, as it does in flash-attn.
+    is_from_flash_attn: bool = False
 
     def arguments(self) -> tuple[Any, ...]:
         """In the operators' order. `Problem(*arguments)` is the inverse."""

@@ -4,7 +4,7 @@ import math
 import sys
 import threading
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,6 +17,7 @@ from sdpa._backends import triton
 from sdpa._backends.cpu import CPU
 from sdpa._backends.cuda import CUDA, Contents, CudaBackend
 from sdpa._backends.gpu import devices
+from sdpa._backends.pytorch import TORCH
 from sdpa._backends.triton import TRITON
 from sdpa._core.problem import Problem
 from sdpa._dispatch.plan import plan
@@ -34,6 +35,7 @@ from tests.support.imagined_gpu import (
     imagined_gpu,
 )
 from tests.support.inputs import qkv
+from tests.support.real_gpu import ON_A_GPU
 from tests.support.triton.optional import interpreted, needs_triton
 
 pytestmark = needs_triton
@@ -95,6 +97,22 @@ def test_cudnn_keeps_its_calls_from_hopper_on():
 def test_cudnn_is_not_left_what_pytorch_cannot_say_without_a_mask(options):
     with machine_with(H100, cudnn=True):
         assert explain(**options).backend == "cuda"
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_A_GPU)])
+def test_cudnn_is_left_no_decode_step_and_no_call_of_flash_attn(device):
+    query, key, value = (each.to(device) for each in qkv(20, 20, 64, F16))
+    in_flash_layout = [each.transpose(1, 2) for each in (query, key, value)]
+    calls = [
+        lambda: sdpa.scaled_dot_product_attention(query[:, :, :1], key, value),
+        lambda: sdpa.flash_attn.flash_attn_func(*in_flash_layout, causal=True),
+        lambda: sdpa.flash_attn.flash_attn_with_kvcache(*in_flash_layout),
+    ]
+    with machine_with(H100, cudnn=True) if device == "cpu" else nullcontext():
+        for call in calls:
+            with mock.patch.object(TORCH, "run") as left_to_pytorch:
+                assert call().isfinite().all()
+            left_to_pytorch.assert_not_called()
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, F16, F32], ids=str)

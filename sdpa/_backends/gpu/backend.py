@@ -11,6 +11,7 @@ from sdpa._backends.pytorch import is_causal_flag, needs_no_conversion
 from sdpa._compat.compiler import run_while_tracing
 from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.problem import Problem
+from sdpa._core.symbolic import always
 from sdpa._core.transforms import outgrows_backward
 from sdpa._ops.pair import OperatorPair
 
@@ -56,7 +57,10 @@ class GpuBackend(KernelBackend, CheckedOnFirstUse):
             or outgrows_backward(problem)
         ):
             return None
-        # With a mask, cuDNN has given wrong results and NaN gradients: see docs/gpu.md.
+        # cuDNN builds a plan for each new shape, and every decode step has one. With one row, or
+        # with a mask, it has also given wrong results: see docs/gpu.md.
+        if problem.is_from_flash_attn or always(problem.query.shape[2] == 1):
+            return None
         may_leave = problem.mask is None and needs_no_conversion(problem)
         if may_leave and self.gpus.picks_cudnn(gpu, problem, is_causal_flag(problem)):
             return f"leaves this call to PyTorch's cuDNN kernel on {gpu.architecture}"
