@@ -20,6 +20,10 @@ storage_at = GRAPHS.needs("torch:_C._construct_storage_from_data_pointer")
 tensor_use_count = GRAPHS.needs("torch:Tensor._use_count")
 storage_use_count = GRAPHS.needs("torch:_C._storage_Use_Count")
 
+# Only GPU builds have it, and only they call it.
+_CUBLAS = Feature("recording CUDA graphs")
+clear_cublas_workspaces = _CUBLAS.needs("torch:_C._cuda_clearCublasWorkspaces")
+
 GRAPHS.needs("torch:UntypedStorage._cdata")
 GRAPHS.needs("torch:Tensor._version")  # Without it, `changes_so_far` sees no write.
 id_of_storage = attrgetter("_cdata")

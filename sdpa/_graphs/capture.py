@@ -1,10 +1,15 @@
 """All that `graphed` needs from a device, and how CUDA provides it."""
 
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+import gc
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Protocol, TypeVar
 
 import torch
+
+from sdpa._compat.graphs import clear_cublas_workspaces
 
 T = TypeVar("T")
 Replay = Callable[[], None]
@@ -30,28 +35,86 @@ class Recorder(Protocol):
     def new_pool(self, device: torch.device) -> Pool: ...
 
 
+# A process may have one capture under way, and work on its stream would join it. So a thread holds
+# this to warm up, to record, or to destroy a graph.
+_recording = threading.Lock()
+_retired: list[torch.cuda.CUDAGraph] = []
+
+
+@contextmanager
+def turn_to_record() -> Iterator[bool]:
+    """Whether this thread may warm up or record. It does not wait, for `fn` may be waiting too."""
+    if not _recording.acquire(blocking=False):
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        try:
+            while _retired and not torch.cuda.is_current_stream_capturing():
+                _retired.pop()
+        finally:
+            _recording.release()
+
+
+class _CudaGraph:
+    """Destroying a graph spoils any capture under way, so one that dies then is kept till later."""
+
+    def __init__(self) -> None:
+        self.graph = torch.cuda.CUDAGraph()
+
+    def replay(self) -> None:
+        self.graph.replay()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            _retired.append(vars(self).pop("graph"))
+            with turn_to_record():
+                pass
+
+
 class CudaPool:
     def __init__(self, side_stream: torch.cuda.Stream) -> None:
         self._side_stream = side_stream
-        self._latest: torch.cuda.CUDAGraph | None = None  # A pool dies with its last graph.
+        # The allocator's pool dies with its last graph.
+        self._latest: _CudaGraph | None = None
+        self._of_spoiled_pools: list[_CudaGraph | None] = []
 
     def record(self, work: Callable[[], T]) -> tuple[T, Replay]:
-        graph, stream = torch.cuda.CUDAGraph(), self._side_stream
-        pool = None if self._latest is None else self._latest.pool()
-        with torch.cuda.device(stream.device):
-            with ExitStack() as stack:
-                # Capture makes the generator's state tensors, which replays in any mode update.
-                with torch.inference_mode(False):
-                    stack.enter_context(torch.cuda.graph(graph, pool, stream, "thread_local"))
-                result = work()
-            self._latest = graph
-            graph.replay()  # Capture launches nothing.
-        return result, graph.replay
+        recorded = _CudaGraph()
+        with torch.cuda.device(self._side_stream.device):
+            try:
+                result = self._capture(recorded, work)
+            except BaseException:
+                # PyTorch may go on believing that it is capturing into that pool.
+                self._of_spoiled_pools.append(self._latest)
+                self._latest = None
+                raise
+            self._latest = recorded
+            recorded.replay()  # Capture launches nothing.
+        return result, recorded.replay
+
+    def _capture(self, recorded: _CudaGraph, work: Callable[[], T]) -> T:
+        pool = None if self._latest is None else self._latest.graph.pool()
+        stream = self._side_stream
+        with ExitStack() as stack:
+            stack.enter_context(torch.cuda.stream(stream))  # A failed capture does not switch back.
+            if gc.isenabled():  # The collector might destroy someone else's graph.
+                gc.disable()
+                stack.callback(gc.enable)
+            # cuBLAS keeps a workspace for each stream, which PyTorch frees with any graph of that
+            # stream. With none before and none after, this graph has its own, in its pool.
+            clear_cublas_workspaces()
+            stack.callback(clear_cublas_workspaces)
+            # Capture makes the generator's state tensors, which replays in any mode update.
+            with torch.inference_mode(False):
+                stack.enter_context(torch.cuda.graph(recorded.graph, pool, stream, "thread_local"))
+            return work()
 
 
 class CudaRecorder:
     def __init__(self) -> None:
-        # Libraries keep a workspace per stream, so warm-up and capture must use the same one.
+        # Libraries and autograd keep state per stream, so warm-up and capture use the same one.
         self._side_streams: dict[Hashable, torch.cuda.Stream] = {}
 
     def stream(self, device: torch.device) -> Hashable | None:

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
-from typing import Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from sdpa._compat.modes import has_dispatch_mode, may_be_transformed, may_have_t
 from sdpa._dispatch.forcing import forced_name
 from sdpa._graphs import recording
 from sdpa._graphs.arguments import Arguments, Parameters
-from sdpa._graphs.capture import RECORDERS, Pool, Recorder
+from sdpa._graphs.capture import RECORDERS, Pool, Recorder, turn_to_record
 from sdpa._graphs.memory import copies_of
 from sdpa._graphs.recording import Graph, WarmUp
 
@@ -55,6 +55,12 @@ class _Entry:
     warmed_up: WarmUp
     inputs: list[Tensor] | None = None  # Its graphs read their copied arguments from here.
     graphs: dict[_Slot, Graph] = field(default_factory=dict)
+    has_failed: bool = False  # To record, which is slow and may cost a pool. It is not tried again.
+
+
+class _Step(NamedTuple):
+    run: Callable[[], Any]
+    is_replay: bool = False
 
 
 class Graphed(Generic[P, R]):
@@ -83,9 +89,13 @@ class Graphed(Generic[P, R]):
         recorder = None if device is None else RECORDERS.get(device.type)
         with self._lock:
             if device is not None and recorder is not None:
-                run = self._plan(arguments, recorder, device)
-                if run is not None:
-                    return run()
+                step = self._plan(arguments, recorder, device)
+                if step is not None and step.is_replay:
+                    return step.run()
+                if step is not None:
+                    with turn_to_record() as has_turn:
+                        if has_turn:
+                            return step.run()
             self._counts["eager"] += 1
         return self._fn(*args, **kwargs)
 
@@ -130,9 +140,7 @@ class Graphed(Generic[P, R]):
         # Weights may be unfrozen after their graph was recorded.
         return any(weight.requires_grad for weight in self._module.parameters())
 
-    def _plan(
-        self, arguments: Arguments, recorder: Recorder, device: torch.device
-    ) -> Callable[[], R] | None:
+    def _plan(self, arguments: Arguments, recorder: Recorder, device: torch.device) -> _Step | None:
         """The step that serves this call, or None if it has to run eagerly."""
         stream = recorder.stream(device)
         if stream is None:
@@ -140,20 +148,22 @@ class Graphed(Generic[P, R]):
         key = (device, stream, arguments.key(), self._modes(device))
         entry = self._entries.get(key)
         if entry is None:
-            return lambda: self._warm_up(key, arguments, recorder, device)
+            return _Step(functools.partial(self._warm_up, key, arguments, recorder, device))
         self._entries.move_to_end(key)
-        if not entry.warmed_up.can_record:
-            return None
-
         for slot in entry.graphs:
             if slot.is_free():
-                return lambda: self._replay(entry, slot, arguments)
+                return _Step(
+                    functools.partial(self._replay, entry, slot, arguments), is_replay=True
+                )
+        if entry.has_failed or not entry.warmed_up.can_record:
+            return None
+
         slots = self._slots.setdefault((device, stream), [])
         if len(slots) < SLOTS and not any(slot.is_free() for slot in slots):
             slots.append(_Slot(recorder.new_pool(device)))
         for slot in slots:
             if slot.is_free():
-                return lambda: self._record(entry, slot, arguments)
+                return _Step(functools.partial(self._record, entry, slot, arguments))
         if torch.is_anomaly_enabled():
             _warn_of_held_outputs(slots)
         return None
@@ -184,7 +194,11 @@ class Graphed(Generic[P, R]):
     def _record(self, entry: _Entry, slot: _Slot, arguments: Arguments) -> R:
         if entry.inputs is None:
             entry.inputs = copies_of(arguments.copied)
-        graph = Graph(self._fn, arguments, entry.inputs, slot.pool, entry.warmed_up)
+        try:
+            graph = Graph(self._fn, arguments, entry.inputs, slot.pool, entry.warmed_up)
+        except Exception:
+            entry.has_failed = True
+            raise
         entry.graphs[slot] = graph
         self._counts["misses"] += 1
         return graph.first_result()

@@ -1,10 +1,8 @@
 import pytest
-import torch
 
 from sdpa._graphs.capture import RECORDERS
 from tests.support.graphs.cpu_recorder import CpuRecorder
-
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+from tests.support.real_gpu import ON_A_GPU
 
 
 @pytest.fixture
@@ -13,7 +11,7 @@ def cpu_recorder(monkeypatch):
     return RECORDERS["cpu"]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_A_GPU)])
 def device(request):
     """A device on which `graphed` records."""
     if request.param == "cpu":

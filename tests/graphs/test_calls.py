@@ -255,6 +255,7 @@ def test_a_failed_recording_leaves_the_rest_working(cpu_recorder):
     with pytest.raises(RuntimeError, match="not permitted while capturing"):
         step(x, True)
     assert torch.is_autocast_cache_enabled()
+    assert step(x, True).tolist() == [2, 2]
     assert [step(x, False).tolist() for _ in range(3)] == [[2, 2]] * 3
     assert counts(step)[0] == 1
 
