@@ -7,14 +7,17 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.distributed.pool import PATIENCE
+from tests.support.real_gpu import ON_A_GPU
 
 ROOT = Path(__file__).parents[2]
 
 
 def output_of(*arguments):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=ROOT,
@@ -27,12 +30,26 @@ def output_of(*arguments):
     return done.stdout
 
 
+def torchrun(size, *arguments):
+    launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={size}"]
+    return output_of(*launcher, *arguments)
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param("gloo", marks=pytest.mark.slow), pytest.param("nccl", marks=ON_A_GPU)]
+)
+def test_every_form_agrees_with_the_oracle_on_a_new_group(backend):
+    """NCCL gets one rank for each GPU, up to four."""
+    size = min(torch.cuda.device_count(), 4) if backend == "nccl" else 4
+    output = torchrun(size, "-m", "tests.support.distributed.on_gpus", backend)
+    assert output.count("agrees") == size
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_example_follows_the_loss_curve_of_one_process(size):
-    launcher = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={size}"]
-    output = output_of(*launcher, "examples/train_sharded.py", "--steps=20", "--length=96")
+    output = torchrun(size, "examples/train_sharded.py", "--steps=20", "--length=96")
     rows = re.findall(r"^ *\d+ +([\d.]+) +([\d.]+)$", output, re.MULTILINE)
     sharded, alone = zip(*[map(float, row) for row in rows], strict=True)
     assert len(rows) == 20 and sharded[-1] < 0.8 * sharded[0]

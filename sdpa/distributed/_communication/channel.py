@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,9 @@ ROLL_CALL_TAG = _DATA_TAG + 1
 _BACKENDS_OWN_TIMEOUT, _LEAST_TIMEOUT = timedelta(0), timedelta(milliseconds=1)
 
 Message = tuple[int, Tensor]  # (the peer's rank in the group, a contiguous tensor)
+
+# The devices on which each group has been connected.
+_connected: WeakKeyDictionary[dist.ProcessGroup, set[torch.device]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -49,6 +53,18 @@ class Channel:
     def backends(self) -> dict[str, str]:
         """The name of the group's backend for each type of device."""
         return dict(each.split(":") for each in dist.get_backend_config(self.group).split(","))
+
+    def connect(self, device: torch.device) -> None:
+        """Part of step 0, for all ranks.
+
+        NCCL connects a group during its first call, in which every rank must take part. In a step
+        of the ring, some may have nothing to send or receive.
+        """
+        devices = _connected.setdefault(self.group, set())
+        if device not in devices:
+            if self.size > 1 and self.backends.get(device.type, "gloo") != "gloo":
+                self._run_collective("all_reduce", dist.all_reduce, torch.zeros(1, device=device))
+            devices.add(device)
 
     def peer(self, distance: int) -> int:
         """The rank that many places further round the ring."""
@@ -113,6 +129,9 @@ class Channel:
 
     def _collective(self, kind: str, function: Callable[..., Any], *tensors: Tensor) -> None:
         self.step += 1
+        self._run_collective(kind, function, *tensors)
+
+    def _run_collective(self, kind: str, function: Callable[..., Any], *tensors: Tensor) -> None:
         event = self._event(kind, None, tensors[-1])
         transfer = _start([event], lambda: [function(*tensors, group=self.group, async_op=True)])
         self._finish([transfer])

@@ -36,6 +36,7 @@ def open_channel(operation: str, group_name: str, device: torch.device, **terms:
         answers = _call_roll(channel, device, own)
         if any(answer != own for answer in answers.values()):
             raise RankMismatchError(f"{operation}: {_differences(answers)}")
+    channel.connect(device)
     return channel
 
 
