@@ -71,19 +71,19 @@ class Build:
         for source in sources:
             target = self._object_for(source)
             all_flags = [*CXX_FLAGS, *_environment_flags("CXXFLAGS"), *flags, *source.flags]
-            if source.only_export is None:
+            if not source.only_exports:
                 self.add("compile", target, [source.path], all_flags)
             else:
                 whole = target.with_suffix(".whole.o")
                 self.add("compile", whole, [source.path], [*all_flags, "-fno-lto"])
-                self._isolate(target, whole, source.only_export)
+                self._isolate(target, whole, source.only_exports)
             objects.append(target)
         return objects
 
-    def _isolate(self, target: Path, whole: Path, function: str) -> None:
+    def _isolate(self, target: Path, whole: Path, functions: Sequence[str]) -> None:
         """The linker also merges sections by their group's name, so the groups must go too."""
-        mangled = f"_Z*{len(function)}{function}E*"
-        flags = ["--wildcard", f"--keep-global-symbol={mangled}", "--remove-section=.group"]
+        kept = [f"--keep-global-symbol=_Z*{len(name)}{name}E*" for name in functions]
+        flags = ["--wildcard", *kept, "--remove-section=.group"]
         self.add("isolate", target, [whole], flags, os.environ.get("OBJCOPY") or "objcopy")
 
     def compile_cuda(

@@ -1,5 +1,6 @@
 """The CPU kernels' instantiation files and lookup table."""
 
+from collections import defaultdict
 from pathlib import Path
 
 from gen.files import Source, fill
@@ -10,20 +11,32 @@ from gen.variants.dtypes import DTYPES, Dtype
 def cpu_sources(folder: Path, machine: str) -> dict[Source, str]:
     """Each file with its text.
 
-    Of an inline function that several objects define, the linker keeps any one copy, and that may
-    hold instructions that the CPU lacks. So an object built for a wider instruction set exports
-    its kernel alone.
+    The passes for one instruction set and type share a file, because over half of each pass's code
+    is common to them, and is then compiled once.
     """
     texts = {Source(folder / "cpu_table.cpp"): _cpu_table(machine)}
+    groups = defaultdict(list)
     for variant in cpu_variants(machine):
-        flags = variant.isa.flags
-        source = Source(folder / f"cpu_{variant.name}.cpp", flags, variant.name if flags else None)
-        texts[source] = fill("cpu_kernel.cpp", **_variant_fields(variant))
+        groups[variant.isa, variant.argument].append(variant)
+    for (isa, argument), variants in groups.items():
+        path = folder / f"cpu_{isa.name}_{argument.lower()}.cpp"
+        texts[_source(path, isa, [variant.name for variant in variants])] = fill(
+            "cpu_kernels.cpp",
+            isa=isa.name,
+            includes="\n".join(f'#include "cpu/{variant.pass_name}.h"' for variant in variants),
+            kernels="\n\n".join(map(_definition, variants)),
+        )
     for isa in _interpreting(machine):
-        name = _interpreter(isa)
-        source = Source(folder / f"cpu_{name}.cpp", isa.flags, name if isa.flags else None)
+        source = _source(folder / f"cpu_{_interpreter(isa)}.cpp", isa, [_interpreter(isa)])
         texts[source] = fill("cpu_interpreter.cpp", isa=isa.name, signature=_factory(isa))
     return texts
+
+
+def _source(path: Path, isa: Isa, functions: list[str]) -> Source:
+    """Of an inline function that several objects define, the linker keeps any one copy, and that
+    may hold instructions that the CPU lacks. So a wider instruction set exports nothing else.
+    """
+    return Source(path, isa.flags, tuple(functions) if isa.flags else ())
 
 
 def _interpreting(machine: str) -> list[Isa]:
@@ -39,13 +52,9 @@ def _factory(isa: Isa) -> str:
     return f"std::unique_ptr<Interpreter> {_interpreter(isa)}(const Routine& routine)"
 
 
-def _variant_fields(variant: CpuVariant) -> dict[str, str]:
-    return {
-        "signature": _signature(variant),
-        "isa": variant.isa.name,
-        "pass_name": variant.pass_name,
-        "argument": variant.argument,
-    }
+def _definition(variant: CpuVariant) -> str:
+    kernel = f"{variant.isa.name}::{variant.pass_name}<{variant.argument}>"
+    return f"{_signature(variant)} {{\n  {kernel}(params, pool);\n}}"
 
 
 def _signature(variant: CpuVariant) -> str:

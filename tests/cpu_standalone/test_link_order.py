@@ -24,7 +24,7 @@ def test_an_isolated_object_neither_lends_nor_borrows_code(tmp_path):
     texts = {
         Source(tmp_path / "main.cpp"): MAIN,
         Source(tmp_path / "narrow.cpp"): SHARING.replace("NUMBER", "1"),
-        Source(tmp_path / "wide.cpp", only_export="kernel_2"): SHARING.replace("NUMBER", "2"),
+        Source(tmp_path / "wide.cpp", only_exports=("kernel_2",)): SHARING.replace("NUMBER", "2"),
     }
     write_sources(tmp_path, texts)
     build = Build(tmp_path / "build")
@@ -38,4 +38,4 @@ def test_an_isolated_object_neither_lends_nor_borrows_code(tmp_path):
 def test_every_object_with_wider_instructions_is_isolated(tmp_path):
     wider = [source for source in cpu_sources(tmp_path, platform.machine()) if source.flags]
     assert wider
-    assert [f"cpu_{source.only_export}" for source in wider] == [s.path.stem for s in wider]
+    assert all(source.only_exports for source in wider)
