@@ -5,16 +5,16 @@ import sys
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel, AutoModelForSeq2SeqLM, masking_utils
 
-from sdpa._core.problem import Problem
 from sdpa.integrations.transformers import GrowingCache
 from sdpa.integrations.transformers._attention import fused_attention
 from tests.support.compare import BF16, assert_close
+from tests.support.spying import assert_same_function, qkv
 from tests.support.tiny_models import (
     DECODERS,
     WINDOW,
+    KernelCalls,
     assert_generates_alike,
     assert_trains_alike,
     batch,
@@ -25,19 +25,6 @@ from tests.support.tiny_models import (
 
 PADDINGS = [None, "left", "right"]
 T5 = {"d_kv": 8, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0}
-
-
-class KernelCalls(TorchDispatchMode):
-    """The problems that reach the forward operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.problems = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.sdpa.attention_forward.default:
-            self.problems.append(Problem(*args))
-        return op(*args, **kwargs or {})
 
 
 def assert_like_eager(model, inputs, **options):
@@ -106,13 +93,6 @@ def test_the_kernel_gets_flags_and_unrepeated_heads(kind, padding, monkeypatch):
         assert problem.key.shape[1] == problem.value.shape[1] == 2
         assert problem.mask is None if padding is None else problem.mask.shape == (3, 1, 1, 13)
         assert problem.softcap == 2 if kind == "gemma2" else problem.sinks.shape == (4,)
-
-
-def test_packed_sequences_stay_apart():
-    model, tokens = tiny("gemma2"), batch()["input_ids"][:1]
-    positions = torch.cat([torch.arange(4), torch.arange(9)])[None]
-    packed = model(tokens, position_ids=positions, use_cache=False).logits
-    assert_close(packed, torch.cat([model(part).logits for part in tokens.split([4, 9], 1)], 1))
 
 
 def test_chunks_are_not_taken_for_a_window():
@@ -194,11 +174,25 @@ def test_without_a_mask_the_layer_says_whether_it_is_causal():
         assert_close(out, want.transpose(1, 2))
 
 
-@pytest.mark.parametrize("option", ["sinks", "block_indices"])
-def test_an_option_that_would_be_ignored_raises(option):
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("sinks", "must have shape"), ("block_indices", "no block_indices, got one from Identity")],
+)
+def test_an_option_that_would_be_misread_raises(option, message):
     x = torch.ones(1, 1, 1, 8)
-    with pytest.raises(RuntimeError, match=f"takes no {option}, got one from Identity"):
+    with pytest.raises(RuntimeError, match=message):
         fused_attention(torch.nn.Identity(), x, x, x, None, **{option: x})
+
+
+def test_a_sink_for_each_row():
+    def formula(query, key, value, sinks):
+        scores = torch.cat([query @ key.mT / 8**0.5, sinks], 3)
+        return (scores.softmax(3)[..., :-1] @ value).transpose(1, 2)
+
+    def ours(*tensors):
+        return fused_attention(torch.nn.Identity(), *tensors[:3], None, sinks=tensors[3])[0]
+
+    assert_same_function(ours, formula, [*qkv(), torch.randn(2, 3, 7, 1) + 2])
 
 
 @pytest.mark.slow

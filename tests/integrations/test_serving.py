@@ -1,4 +1,4 @@
-"""8-bit `GrowingCache`s, and ours as transformers' default: continuous batching and packing."""
+"""8-bit `GrowingCache`s, and ours as transformers' default: continuous batching."""
 
 import copy
 import pickle
@@ -7,22 +7,21 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from transformers import AttentionInterface, AutoModel, AutoModelForSeq2SeqLM, DynamicCache
+from transformers import AutoModel, AutoModelForSeq2SeqLM, DynamicCache
 
 import sdpa
-from sdpa.integrations.transformers import GrowingCache, _attention, register
+from sdpa.integrations.transformers import GrowingCache, _attention
 from tests.support.compare import assert_close
 from tests.support.quantized import each_byte, widened
 from tests.support.tiny_models import (
     FUSED,
-    WINDOW,
+    SLIDING,
     assert_generates_alike,
     batch,
     generate,
     tiny,
 )
 
-SLIDING = {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": WINDOW}
 
 
 class RoundingCache(DynamicCache):
@@ -33,25 +32,6 @@ class RoundingCache(DynamicCache):
     def update(self, keys, values, *arguments, **options):
         rounded = [widened(*sdpa.quantize(each, self.byte)).float() for each in (keys, values)]
         return super().update(*rounded, *arguments, **options)
-
-
-@pytest.fixture
-def as_default():
-    """Yields what switches ours on. PyTorch's function then fails."""
-    with (
-        mock.patch.dict(AttentionInterface._global_mapping),
-        mock.patch.object(
-            torch.nn.functional,
-            "scaled_dot_product_attention",
-            wraps=torch.nn.functional.scaled_dot_product_attention,
-        ) as stock,
-    ):
-
-        def switch():
-            register(as_default=True)
-            stock.side_effect = AssertionError("PyTorch's function ran")
-
-        yield switch
 
 
 @each_byte
@@ -164,16 +144,3 @@ def test_continuous_batching_runs_the_packed_kernel(as_default, kind):
     with mock.patch.object(_attention, "attend_packed", wraps=_attention.attend_packed) as packed:
         assert tokens() == want and all(want)
     assert packed.called
-
-
-@pytest.mark.parametrize("implementation", [FUSED, "sdpa"])
-@pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_flattened_documents_do_not_see_each_other(as_default, implementation, use_cache, kind):
-    as_default()
-    model = tiny(kind, implementation=implementation, **SLIDING if kind == "mistral" else {})
-    documents = [{"input_ids": list(range(2, 2 + length))} for length in (9, 3, 12)]
-    packed = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
-    del packed["labels"]
-    want = [model(torch.tensor([each["input_ids"]])).logits for each in documents]
-    assert_close(model(**packed, use_cache=use_cache).logits, torch.cat(want, 1))

@@ -3,8 +3,10 @@
 import copy
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from sdpa._core.problem import Problem
 from tests.support.compare import assert_close
 
 FUSED = "fused_attention"
@@ -21,6 +23,7 @@ SIZES = {
     "initializer_range": 0.3,  # So that scores differ enough for a wrong one to show.
 }
 GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+SLIDING = {**GROUPED, "sliding_window": WINDOW}
 DECODERS = {
     "llama": GROUPED,
     "gemma2": {
@@ -36,6 +39,19 @@ DECODERS = {
         "num_experts_per_tok": 1,
     },
 }
+
+
+class KernelCalls(TorchDispatchMode):
+    """The problems that reach the forward operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.problems = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.sdpa.attention_forward.default:
+            self.problems.append(Problem(*args))
+        return op(*args, **kwargs or {})
 
 
 def tiny(kind, auto=AutoModelForCausalLM, implementation=FUSED, **options):

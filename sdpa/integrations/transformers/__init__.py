@@ -2,14 +2,12 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from sdpa.integrations.transformers._architectures import NAME, prepare_models_as_they_load
 from sdpa.integrations.transformers._attention import default_attention, fused_attention
 from sdpa.integrations.transformers._cache import GrowingCache
 from sdpa.integrations.transformers._masks import make_mask
 
 __all__ = ["GrowingCache", "register"]
-
-# transformers gives special treatment to names that contain "sdpa" or "flash".
-_NAME = "fused_attention"
 
 
 def register(as_default: bool = False) -> None:
@@ -19,5 +17,6 @@ def register(as_default: bool = False) -> None:
     """
     if as_default:
         AttentionInterface.register("sdpa", default_attention)
-    AttentionInterface.register(_NAME, fused_attention)
-    AttentionMaskInterface.register(_NAME, make_mask)  # Without it, padding is silently ignored.
+    AttentionInterface.register(NAME, fused_attention)
+    AttentionMaskInterface.register(NAME, make_mask)  # Without it, padding is silently ignored.
+    prepare_models_as_they_load()
