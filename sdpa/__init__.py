@@ -12,6 +12,7 @@ from sdpa._api.quantization import quantize
 from sdpa._backends.kernel import SUBCLASS_RULES as _SUBCLASS_RULES
 from sdpa._core.version import VERSION as _VERSION
 from sdpa._dispatch.forcing import backend
+from sdpa._ops import onnx as _onnx  # noqa: F401  It waits for the exporter.
 from sdpa._routing.activate import activate, deactivate
 
 if TYPE_CHECKING:

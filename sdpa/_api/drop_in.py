@@ -14,9 +14,10 @@ from sdpa._compat.modes import is_transformed
 from sdpa._compat.operators import reshape_fresh
 from sdpa._core.broadcasts import snapshot
 from sdpa._core.checks import as_number, check_tensors, check_ungrouped_heads
-from sdpa._core.folding import Run, Whole
+from sdpa._core.folding import Whole
+from sdpa._core.jagged import Jagged
 from sdpa._core.options import UNBOUNDED
-from sdpa._core.problem import Problem, Result
+from sdpa._core.problem import Problem, Result, Run
 from sdpa._core.symbolic import always
 from sdpa._dispatch.plan import plan
 from sdpa._dispatch.short_path import try_short_path
@@ -89,6 +90,8 @@ class TorchCall:
         Our backward reads the inputs and the output. So does PyTorch's where it fuses a call, but
         elsewhere it keeps copies.
         """
+        if isinstance(self.plan.folded, Jagged):
+            return self.run()  # PyTorch allows no such change to a jagged call's tensors.
         # A transform's tensors do not show whether an outer level needs their gradients.
         may_need_grad = torch.is_grad_enabled() and is_transformed(self._given)
         if not (may_need_grad or self.plan.folded.problem.needs_grad()):

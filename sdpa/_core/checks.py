@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdpa._compat.nested import ragged_dim
 from sdpa._core.options import OPTIONS, SCALES, SEQUENCE_TABLES, UNBOUNDED
 from sdpa._core.problem import Problem
 from sdpa._core.symbolic import surely
@@ -38,8 +39,9 @@ def check_tensors(query: object, key: object, value: object) -> None:
 
 def check_ungrouped_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
     """Without `enable_gqa`, PyTorch's signature only lets head counts broadcast."""
-    if query.is_nested or key.is_nested or value.is_nested:
-        return
+    for tensor in (query, key, value):
+        if tensor.is_nested and not (ragged_dim(tensor) == 2 and tensor.dim() == 4):
+            return
     heads, key_heads, value_heads = _heads(query.shape), _heads(key.shape), _heads(value.shape)
     if heads == key_heads and heads == value_heads:
         return

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from sdpa._core.broadcasts import is_expanded, may_unexpand, unexpanded
 from sdpa._core.checks import Shape
+from sdpa._core.jagged import Jagged
 from sdpa._core.layout import in_order_of
 from sdpa._core.options import TENSORS
-from sdpa._core.problem import Problem, Result
+from sdpa._core.problem import Problem, Result, Run
 from sdpa._core.symbolic import always
 
 # Up to these many bytes, one more call would cost more than it saves.
@@ -27,8 +28,6 @@ _LARGEST_GRADIENT = 1 << 23
 # The tensors whose first axis is the batch, and how many axes follow it.
 _BATCHED = {each.name: len(each.axes) - 1 for each in TENSORS if each.axes[:1] == ("batch",)}
 _INPUTS = ("query", "key", "value")
-
-Run = Callable[[Problem], Result]
 
 
 @dataclass(slots=True)
@@ -73,7 +72,7 @@ class Halves:
         )
 
 
-Folded = Whole | Halves
+Folded = Whole | Halves | Jagged
 
 
 def fold(problem: Problem, lead: Shape, may_split: bool) -> Folded:

@@ -45,11 +45,11 @@ def softmax_and_lse(logits: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 def key_distances(problem: Problem) -> Tensor:
-    """`(rows, keys)`: how far each key lies after each row's position."""
+    """`(rows, keys)`: how far each key lies after each row's position. Diagonals broadcast."""
     rows, keys, device = problem.query.shape[2], problem.key.shape[2], problem.query.device
     diagonal = problem.diagonal + (keys - rows if problem.bottom_right else 0)
     positions = torch.arange(rows, device=device) + diagonal
-    return torch.arange(keys, device=device) - positions[:, None]
+    return torch.arange(keys, device=device) - positions[..., None]
 
 
 def inside_window(problem: Problem) -> Tensor:
@@ -75,18 +75,18 @@ def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
 def largest_scores(problem: Problem) -> Tensor:
     """Each row's, in a problem without sequence tensors."""
     with without_autocast(problem.query):
-        return pad(_scores(problem).detach(), (0, 1), value=-math.inf).amax(-1)
+        return pad(masked_scores(problem).detach(), (0, 1), value=-math.inf).amax(-1)
 
 
-def _widened(tensor: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+def widened(tensor: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if scales is None else tensor.to(dtype) * scales[..., None]
 
 
-def _scores(problem: Problem, corner: tuple[int, int] = (0, 0)) -> Tensor:
+def masked_scores(problem: Problem, corner: tuple[int, int] = (0, 0)) -> Tensor:
     """As they enter softmax."""
     assert problem.scale is not None
     dtype = accumulation_dtype(problem.query.dtype)
-    key = repeat_heads(_widened(problem.key, problem.key_scales, dtype), problem.query.shape[1])
+    key = repeat_heads(widened(problem.key, problem.key_scales, dtype), problem.query.shape[1])
     scores = problem.query.to(dtype) @ key.mT * problem.scale
     if problem.softcap:
         scores = problem.softcap * torch.tanh(scores / problem.softcap)
@@ -105,8 +105,8 @@ def _scores(problem: Problem, corner: tuple[int, int] = (0, 0)) -> Tensor:
 
 def dense_attention(problem: Problem, corner: tuple[int, int] = (0, 0)) -> tuple[Tensor, Tensor]:
     """In the accumulation dtype. Functions count the rows and the keys from `corner`."""
-    scores, (batch, heads, rows, _) = _scores(problem, corner), problem.query.shape
-    value = repeat_heads(_widened(problem.value, problem.value_scales, scores.dtype), heads)
+    scores, (batch, heads, rows, _) = masked_scores(problem, corner), problem.query.shape
+    value = repeat_heads(widened(problem.value, problem.value_scales, scores.dtype), heads)
 
     # A sink is one more key, with no value. One at -inf weighs nothing, and lets keys be empty.
     sinks = scores.new_full((heads,), -math.inf) if problem.sinks is None else problem.sinks

@@ -58,7 +58,8 @@ class Functions(NamedTuple):
     def block_states(self, rows: int, keys: int) -> Tensor:
         """uint8 `(batch or 1, heads or 1, row blocks, key blocks)`. It skips bad entries."""
         assert self.kv_num_blocks is not None
-        bands, columns = -(-rows // self.block_rows), -(-keys // self.block_keys)
+        bands = (rows + self.block_rows - 1) // self.block_rows
+        columns = (keys + self.block_keys - 1) // self.block_keys
         shape = (*self.kv_num_blocks.shape[:2], bands, columns + 1)
         states = self.kv_num_blocks.new_full(shape, HIDDEN, dtype=torch.uint8)
         for state, counts, indices in (

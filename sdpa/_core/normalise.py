@@ -23,7 +23,7 @@ def normalise(problem: Problem, may_split: bool = True) -> Folded:
     if torch.are_deterministic_algorithms_enabled():
         problem.deterministic = True
     if problem.is_nested():
-        return Whole(problem, None)  # They have no shape to check. Only PyTorch serves them.
+        return Whole(problem, None)  # They have no shape to check until they are packed.
 
     lead = check_inputs(problem)
     check_options(problem, lead)

@@ -14,6 +14,7 @@ from sdpa._core.options import DIFFERENTIABLE, NAMES, Arguments
 
 # (out, lse); the LSE is None unless the problem asks for it.
 Result = tuple[Tensor, Tensor | None]
+Run = Callable[["Problem"], Result]
 
 _read_arguments, _read_differentiable = attrgetter(*NAMES), attrgetter(*DIFFERENTIABLE)
 

@@ -13,9 +13,10 @@ from sdpa._backends.reference import REFERENCE
 from sdpa._compat.levels import LEVELS
 from sdpa._compat.modes import is_profiling, profiler_range
 from sdpa._core import tally
-from sdpa._core.folding import Folded, Run
+from sdpa._core.folding import Folded
+from sdpa._core.jagged import can_pack, pack
 from sdpa._core.normalise import normalise
-from sdpa._core.problem import Problem, Result
+from sdpa._core.problem import Problem, Result, Run
 from sdpa._core.transforms import outgrows_backward
 from sdpa._dispatch.forcing import forced_name
 from sdpa._dispatch.ranking import BACKENDS, PREFERENCE
@@ -74,6 +75,13 @@ def attend(problem: Problem) -> Result:
 def plan(problem: Problem, may_split: bool = True) -> Plan:
     """Normalises `problem` in place and chooses its backend, or raises."""
     folded = normalise(problem, may_split)
+    if problem.query.is_nested and can_pack(problem) and forced_name() != TORCH.name:
+        jagged = pack(problem)
+        normalise(jagged.problem)
+        backend = _choose(jagged.problem)
+        # Unless it is forced, the formula takes only what PyTorch cannot.
+        if backend is not REFERENCE or forced_name() is not None or TORCH.why_not(problem):
+            return Plan(backend, jagged)
     return Plan(_choose(folded.problem), folded)
 
 

@@ -10,9 +10,8 @@ from torch import Tensor
 from sdpa._api.drop_in import TorchCall, suit_torchs_cpu_kernel
 from sdpa._backends.pytorch import TORCH
 from sdpa._compat.compiler import KEYED_CODE, is_fake, never_compiled
-from sdpa._compat.operators import (
-    is_lowering_attention,
-)
+from sdpa._compat.nested import ragged_dim, wrap_jagged_attention
+from sdpa._compat.operators import is_lowering_attention
 from sdpa._core import tally
 from sdpa._core.autocast import autocast_dtype
 from sdpa._core.options import UNBOUNDED
@@ -34,6 +33,7 @@ def register(library: torch.library.Library) -> None:
     native = partial(torch.library.get_kernel(operator, "CPU").call_boxed, keys)
     library.impl(operator, partial(_route, native), "CompositeImplicitAutograd")
     library.impl(operator, partial(_route_under_vmap, native), "FuncTorchVmapMode")
+    wrap_jagged_attention(lambda jagged: partial(_route, jagged))
 
 
 @never_compiled
@@ -76,7 +76,8 @@ def _route(
         )
         if out is not None:
             return out
-    if reason is NOT_ACTIVE or query.is_nested or not (query.is_cpu or query.is_cuda):
+    is_strided_nested = ragged_dim(query) is None and query.is_nested
+    if reason is NOT_ACTIVE or is_strided_nested or not (query.is_cpu or query.is_cuda):
         return native(*arguments, scale=scale, enable_gqa=enable_gqa)
 
     if reason is None:
@@ -112,7 +113,8 @@ def _why_tracer_keeps_call(query: Tensor) -> str | None:
 
 def _why_empty(*inputs: Tensor) -> str | None:
     """There is no work to speed up, and PyTorch has its own rules for the result's shape."""
-    return "an input is empty" if any(always(each.numel() == 0) for each in inputs) else None
+    is_empty = any(not each.is_nested and always(each.numel() == 0) for each in inputs)
+    return "an input is empty" if is_empty else None
 
 
 def _why_context_parallel(query: Tensor, key: Tensor) -> str | None:

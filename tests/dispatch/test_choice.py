@@ -62,8 +62,14 @@ def test_subclasses_go_to_pytorch():
     assert_close(out, oracle.attention(query, key, value))
 
 
-def test_nested_tensors_go_to_pytorch():
+def test_jagged_tensors_go_to_our_kernel_or_else_to_pytorch():
     tokens = jagged(3, 5)
+    assert sdpa.explain(tokens, tokens, tokens).backend == "cpu"
+    assert sdpa.explain(*[tokens.to("meta")] * 3).backend == "torch"
+
+
+def test_strided_nested_tensors_go_to_pytorch():
+    tokens = torch.nested.as_nested_tensor([randn(2, length, 8) for length in (3, 5)])
     assert sdpa.explain(tokens, tokens, tokens).backend == "torch"
     out = sdpa.scaled_dot_product_attention(tokens, tokens, tokens)
     for got, part in zip(out.unbind(), tokens.unbind(), strict=True):

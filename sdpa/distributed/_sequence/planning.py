@@ -8,8 +8,7 @@ from sdpa._api.dense import attention_problem, check_option_names
 from sdpa._backends.base import Backend
 from sdpa._compat.operators import Operator
 from sdpa._core.dropout import ensure_seed
-from sdpa._core.folding import Run
-from sdpa._core.problem import Problem, Result
+from sdpa._core.problem import Problem, Result, Run
 from sdpa._dispatch.plan import Plan, plan
 from sdpa.distributed._communication.arguments import check_local
 
