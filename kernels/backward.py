@@ -14,9 +14,9 @@ import triton.language as tl
 from sdpa._kernels.call import Call, Gradients, Results, View
 from sdpa._kernels.capture_gradients import Cells
 from sdpa._kernels.dropout import kept_weights
-from sdpa._kernels.forward import load_keys
+from sdpa._kernels.keys import load_keys
 from sdpa._kernels.mask_gradient import add_to_mask_gradient
-from sdpa._kernels.scores import bias_and_hide, grad_before_cap, scale_and_cap
+from sdpa._kernels.scores import bias_and_hide, grad_before_cap, load_mask, scale_and_cap
 from sdpa._kernels.sequences import find_sequence
 from sdpa._kernels.tiles import address, load_tile, program_place, store_tile
 from sdpa._kernels.window import (
@@ -29,9 +29,11 @@ from sdpa._kernels.window import (
 )
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit
 def query_gradients(
     call: Call,
+    key_descriptor: tl.tensor_descriptor | None,
+    value_descriptor: tl.tensor_descriptor | None,
     saved: Results,
     grads: Gradients,
     grad_lse: View | None,
@@ -76,12 +78,15 @@ def query_gradients(
         for step in range(count_tiles(walk, on_edge)):
             first_key = tile_at(call, walk, step, on_edge) * KEYS
             keys = first_key + tl.arange(0, KEYS)
-            key_tile, value_tile = load_keys(call, sequence, head, keys, on_edge)
+            key_tile, value_tile = load_keys(
+                call, key_descriptor, value_descriptor, sequence, head, first_key, KEYS, on_edge
+            )
+            mask = load_mask(call.mask, sequence, head, rows, keys[None, :])
 
             products = tl.dot(query_tile, key_tile.T, input_precision=call.precision)
             capped = scale_and_cap(call, products)
             scores = bias_and_hide(
-                call, sequence, capped, head, rows, first_key, keys[None, :], on_edge
+                call, sequence, capped, mask, head, rows, first_key, keys[None, :], on_edge
             )
             weights = tl.exp(scores - row_max[:, None]) * inverse_sum[:, None]
 
@@ -110,9 +115,11 @@ def query_gradients(
     store_tile(grads.query, batch, head, places, present, grad_query * call.scale)
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit
 def key_gradients(
     call: Call,
+    key_descriptor: tl.tensor_descriptor | None,
+    value_descriptor: tl.tensor_descriptor | None,
     saved: Results,
     grads: Gradients,
     tiles: int,
@@ -130,7 +137,9 @@ def key_gradients(
     if first_key >= sequence.keys:
         return
     keys = first_key + tl.arange(0, KEYS)
-    key_tile, value_tile = load_keys(call, sequence, group * GROUP, keys, True)
+    key_tile, value_tile = load_keys(
+        call, key_descriptor, value_descriptor, sequence, group * GROUP, first_key, KEYS, True
+    )
 
     grad_key = tl.zeros(key_tile.shape, tl.float32)
     grad_value = tl.zeros(value_tile.shape, tl.float32)
@@ -148,10 +157,11 @@ def key_gradients(
             grad_out = load_tile(grads.out, batch, head, places, present)
             row_max, inverse_sum = _load_softmax(saved, batch, head, places, present)
             delta = tl.load(address(grads.delta, batch, head, places), present, other=0.0)
+            mask = load_mask(call.mask, sequence, head, rows[None, :], keys[:, None])
 
             capped = scale_and_cap(call, _transposed_products(call, query_tile, key_tile))
             scores = bias_and_hide(
-                call, sequence, capped, head, rows[None, :], first_key, keys[:, None], on_edge
+                call, sequence, capped, mask, head, rows[None, :], first_key, keys[:, None], on_edge
             )
             weights = tl.exp(scores - row_max[None, :]) * inverse_sum[None, :]
 

@@ -1,10 +1,10 @@
 """The KV cache's operators, in one launch each: append, rotary and quantize.
 
-They round as csrc/cpu/cache.cpp does. A decode step is bound by the host, so a tensor reaches a
-kernel in the form that Triton reads fastest: a plain tuple of itself and its strides.
+They round as csrc/cpu/cache.cpp does. Tensors here are (batch, token, head, column), so the two
+middle indices of a `View` are the other way round than in attention.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -12,6 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from sdpa._core.checks import LARGEST_BYTE
+from sdpa._kernels import variants
+from sdpa._kernels.call import View
+from sdpa._kernels.describe import elements, matrices, power_of_two_above
+from sdpa._kernels.tiles import address, load_tile, store_tile
 from sdpa._ops.cache import BAD_LENGTH, Append
 
 _TILE_ELEMENTS = 2048
@@ -24,22 +28,22 @@ _SMALLEST_NORMAL = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
 def append(call: Append) -> Tensor:
-    k, v, k_cache, table, cos = call.k, call.v, call.k_cache, call.block_table, call.rotary_cos
+    k, v, k_cache = call.k, call.v, call.k_cache
     sequences, tokens, key_heads, key_dim = k.shape
     _, _, value_heads, value_dim = v.shape
     entries, entry_size, _, _ = k_cache.shape
     ends = k.new_empty(sequences, dtype=torch.int32)
-    programs, rows, width = _tiles(tokens * max(key_heads, value_heads), max(key_dim, value_dim))
-    append_tokens[sequences, programs](
-        _strided(k), _strided(_bytes(k_cache)), _strided(call.k_scales),
-        _strided(v), _strided(_bytes(call.v_cache)), _strided(call.v_scales),
-        _strided(cos), _strided(call.rotary_sin), _strided(table),
+    programs, rows = _tiles(tokens * max(key_heads, value_heads), max(key_dim, value_dim))
+    variants.launch(
+        append_tokens, sequences * programs,
+        matrices(k), matrices(_bytes(k_cache)), _elements(call.k_scales),
+        matrices(v), matrices(_bytes(call.v_cache)), _elements(call.v_scales),
+        _angles(call.rotary_cos), _angles(call.rotary_sin), _elements(call.block_table),
         call.cache_seqlens.contiguous(), _contiguous(call.cache_leftpad),
         _contiguous(call.cache_batch_idx), ends,
-        tokens, entries, entry_size, *call.limits(),
-        key_heads, key_dim, value_heads, value_dim, 0 if cos is None else cos.shape[1],
-        call.interleaved, LARGEST_BYTE.get(k_cache.dtype), call.is_latent(), rows, width,
-        enable_fp_fusion=False,
+        tokens, entries, entry_size, *call.limits(), programs,
+        KEY_HEADS=key_heads, VALUE_HEADS=value_heads, INTERLEAVED=call.interleaved,
+        LARGEST=LARGEST_BYTE.get(k_cache.dtype), IS_LATENT=call.is_latent(), ROWS=rows,
     )  # fmt: skip
     return ends
 
@@ -49,11 +53,12 @@ def rotary(
 ) -> Tensor:
     sequences, tokens, heads, dim = shape = x.shape
     out = x.new_empty(shape)
-    programs, rows, width = _tiles(tokens * heads, dim)
-    rotate_tokens[sequences, programs](
-        _strided(x), _strided(out), _strided(cos), _strided(sin), positions.contiguous(),
-        tokens, *cos.shape, heads, dim, interleaved, advance, rows, width,
-        enable_fp_fusion=False,
+    programs, rows = _tiles(tokens * heads, dim)
+    variants.launch(
+        rotate_tokens, sequences * programs,
+        matrices(x), matrices(out), _angles(cos), _angles(sin), positions.contiguous(),
+        tokens, cos.shape[0], programs,
+        HEADS=heads, INTERLEAVED=interleaved, ADVANCE=advance, ROWS=rows,
     )  # fmt: skip
     return out
 
@@ -61,19 +66,19 @@ def rotary(
 def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     sequences, tokens, heads, dim = shape = x.shape  # Or heads first: neither is a constant.
     values, scales = x.new_empty(shape, dtype=dtype), x.new_empty(shape[:3], dtype=torch.float32)
-    programs, rows, width = _tiles(tokens * heads, dim)
-    quantize_tokens[sequences, programs](
-        _strided(x), _strided(_bytes(values)), scales, tokens, heads,
-        dim, LARGEST_BYTE[dtype], rows, width, enable_fp_fusion=False,
+    programs, rows = _tiles(tokens * heads, dim)
+    variants.launch(
+        quantize_tokens, sequences * programs,
+        matrices(x), matrices(_bytes(values)), scales, tokens, heads, programs,
+        LARGEST=LARGEST_BYTE[dtype], ROWS=rows,
     )  # fmt: skip
     return values, scales
 
 
-def _tiles(rows: int, dim: int) -> tuple[int, int, int]:
-    """How many programs share a sequence's rows, and the height and width of their tiles."""
-    width = 1 << (dim - 1).bit_length()
-    height = max(1, min(_TILE_ELEMENTS // width, _TALLEST_TILE))
-    return min(-(-rows // height), _MOST_PROGRAMS), height, width
+def _tiles(rows: int, dim: int) -> tuple[int, int]:
+    """How many programs share a sequence's rows, and the height of their tiles."""
+    height = max(1, min(_TILE_ELEMENTS // power_of_two_above(dim), _TALLEST_TILE))
+    return min(-(-rows // height), _MOST_PROGRAMS), height
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -81,8 +86,12 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int8) if tensor.dtype == torch.float8_e4m3fn else tensor
 
 
-def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else (tensor, *tensor.stride())
+def _elements(tensor: Tensor | None) -> View | None:
+    return None if tensor is None else elements(tensor)
+
+
+def _angles(table: Tensor | None) -> View | None:
+    return None if table is None or table.shape[1] == 0 else matrices(table)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:
@@ -98,21 +107,17 @@ class Rows(NamedTuple):
     present: tl.tensor
 
 
-# What changes from step to step must not compile another kernel.
-@triton.jit(
-    do_not_specialize=["tokens", "entries", "entry_size", "longest", "lookback"],
-    do_not_specialize_on_alignment=["lengths", "starts", "batch_index"],
-)
+@triton.jit
 def append_tokens(
-    k: tl.tuple,
-    k_cache: tl.tuple,
-    k_scales: tl.tuple,
-    v: tl.tuple,
-    v_cache: tl.tuple,
-    v_scales: tl.tuple,
-    cos: tl.tuple,
-    sin: tl.tuple,
-    pages: tl.tuple,
+    k: View,
+    k_cache: View,
+    k_scales: View | None,
+    v: View,
+    v_cache: View,
+    v_scales: View | None,
+    cos: View | None,
+    sin: View | None,
+    pages: View | None,
     lengths: tl.tensor,
     starts: tl.tensor,
     batch_index: tl.tensor,
@@ -122,18 +127,15 @@ def append_tokens(
     entry_size: tl.tensor,
     longest: tl.tensor,
     lookback: tl.tensor,
+    programs: tl.tensor,
     KEY_HEADS: tl.constexpr,
-    KEY_DIM: tl.constexpr,
     VALUE_HEADS: tl.constexpr,
-    VALUE_DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     LARGEST: tl.constexpr,
     IS_LATENT: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(0)
+    sequence, program = tl.program_id(0) // programs, tl.program_id(0) % programs
     length = tl.load(lengths + sequence)
     start = 0 if starts is None else tl.load(starts + sequence)
     entry = sequence if batch_index is None else tl.load(batch_index + sequence)
@@ -144,83 +146,75 @@ def append_tokens(
     elif is_good:
         first_needed = tl.maximum(start, end - lookback)
         is_good = _pages_exist(pages, sequence, first_needed, end, entries, entry_size)
-    if tl.program_id(1) == 0:
+    if program == 0:
         tl.store(ends + sequence, tl.where(is_good, end, _BAD_LENGTH))
 
     heads: tl.constexpr = KEY_HEADS if KEY_HEADS > VALUE_HEADS else VALUE_HEADS
     rows = tl.where(is_good, tokens * heads, 0)
-    for first in range(tl.program_id(1) * ROWS, rows, tl.num_programs(1) * ROWS):
+    for first in range(program * ROWS, rows, programs * ROWS):
         source = _rows(sequence, first, tokens, KEY_HEADS, ROWS)
         target = _slots(source, length, start, entry, pages, entry_size)
-        keys = _load_rotated(
-            k, source, cos, sin, length + source.token, KEY_DIM, PAIRS, INTERLEAVED, WIDTH
-        )
-        scales = _write(k_cache, k_scales, target, keys, KEY_DIM, LARGEST)
+        keys = _load_rotated(k, source, cos, sin, length + source.token, INTERLEAVED)
+        scales = _write(k_cache, k_scales, target, keys, LARGEST)
         if IS_LATENT:
             tl.store(_address(v_scales, target), scales, target.present)
         else:
             tl.debug_barrier()  # Values may be a view of the keys, and are then written last.
             source = _rows(sequence, first, tokens, VALUE_HEADS, ROWS)
             target = _slots(source, length, start, entry, pages, entry_size)
-            values = _load(v, source, tl.arange(0, WIDTH), VALUE_DIM)
-            _write(v_cache, v_scales, target, values, VALUE_DIM, LARGEST)
+            _write(v_cache, v_scales, target, _load(v, source), LARGEST)
 
 
-@triton.jit(
-    do_not_specialize=["tokens", "table_rows"], do_not_specialize_on_alignment=["positions"]
-)
+@triton.jit
 def rotate_tokens(
-    x: tl.tuple,
-    out: tl.tuple,
-    cos: tl.tuple,
-    sin: tl.tuple,
+    x: View,
+    out: View,
+    cos: View | None,
+    sin: View | None,
     positions: tl.tensor,
     tokens: tl.tensor,
     table_rows: tl.tensor,
-    PAIRS: tl.constexpr,
+    programs: tl.tensor,
     HEADS: tl.constexpr,
-    DIM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ADVANCE: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(0)
+    sequence, program = tl.program_id(0) // programs, tl.program_id(0) % programs
     first_position = tl.load(positions + sequence).to(tl.int64)
-    for first in range(tl.program_id(1) * ROWS, tokens * HEADS, tl.num_programs(1) * ROWS):
+    for first in range(program * ROWS, tokens * HEADS, programs * ROWS):
         rows = _rows(sequence, first, tokens, HEADS, ROWS)
         position = first_position + rows.token * (1 if ADVANCE else 0)
         in_tables = (position >= 0) & (position < table_rows)
         readable = Rows(rows.batch, rows.token, rows.head, rows.present & in_tables)
-        tile = _load_rotated(x, readable, cos, sin, position, DIM, PAIRS, INTERLEAVED, WIDTH)
+        tile = _load_rotated(x, readable, cos, sin, position, INTERLEAVED)
         nan = tl.full(tile.shape, float("nan"), tl.float32).to(tile.dtype)
-        _store(out, rows, tl.where(in_tables[:, None], tile, nan), DIM)
+        _store(out, rows, tl.where(in_tables[:, None], tile, nan))
 
 
-@triton.jit(do_not_specialize=["tokens", "heads"])
+@triton.jit
 def quantize_tokens(
-    x: tl.tuple,
-    values: tl.tuple,
+    x: View,
+    values: View,
     scales: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
-    DIM: tl.constexpr,
+    programs: tl.tensor,
     LARGEST: tl.constexpr,
     ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> None:
-    sequence = tl.program_id(0)
+    sequence, program = tl.program_id(0) // programs, tl.program_id(0) % programs
     own_scales = scales + sequence.to(tl.int64) * tokens * heads
-    for first in range(tl.program_id(1) * ROWS, tokens * heads, tl.num_programs(1) * ROWS):
+    for first in range(program * ROWS, tokens * heads, programs * ROWS):
         rows = _rows(sequence, first, tokens, heads, ROWS)
-        tile, row_scales = _quantized(_load(x, rows, tl.arange(0, WIDTH), DIM), LARGEST)
-        _store(values, rows, tile, DIM)
+        tile, row_scales = _quantized(_load(x, rows), LARGEST)
+        _store(values, rows, tile)
         tl.store(own_scales + first + tl.arange(0, ROWS), row_scales, rows.present)
 
 
 @triton.jit
 def _pages_exist(
-    pages: tl.tuple,
+    pages: View,
     sequence: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -232,7 +226,7 @@ def _pages_exist(
     is_bad = tl.zeros([_PAGES_AT_ONCE], tl.int32)
     for first in range(start // size, past_last, _PAGES_AT_ONCE):
         index = first + tl.arange(0, _PAGES_AT_ONCE)
-        page = tl.load(_cell(pages, sequence, index), index < past_last, other=0)
+        page = tl.load(address(pages, sequence, index, 0), index < past_last, other=0)
         is_bad |= ((page < 0) | (page >= entries)).to(tl.int32)
     return tl.max(is_bad, 0) == 0
 
@@ -251,42 +245,41 @@ def _slots(
     length: tl.tensor,
     start: tl.tensor,
     entry: tl.tensor,
-    pages: tl.tuple,
+    pages: View | None,
     page_size: tl.tensor,
 ) -> Rows:
     """Where new rows go in a cache. Those that fall in the left padding go nowhere."""
     slot = length + new.token
     present = new.present & (slot >= start)
     if pages is not None:
-        entry = tl.load(_cell(pages, new.batch, slot // page_size), present, other=0)
+        entry = tl.load(address(pages, new.batch, slot // page_size, 0), present, other=0)
         slot %= page_size
     return Rows(entry, slot, new.head, present)
 
 
 @triton.jit
 def _load_rotated(
-    x: tl.tuple,
+    x: View,
     rows: Rows,
-    cos: tl.tuple,
-    sin: tl.tuple,
+    cos: View | None,
+    sin: View | None,
     position: tl.tensor,
-    DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    column = tl.arange(0, WIDTH)
-    tile = _load(x, rows, column, DIM)
-    if PAIRS > 0:
+    tile = _load(x, rows)
+    if cos is not None:
+        pairs: tl.constexpr = cos.width
+        column = tl.arange(0, x.tile_width)
         if INTERLEAVED:
             pair, leads, partner = column // 2, column % 2 == 0, column ^ 1
         else:
-            pair, leads, partner = column % PAIRS, column < PAIRS, (column + PAIRS) % (2 * PAIRS)
+            pair, leads, partner = column % pairs, column < pairs, (column + pairs) % (2 * pairs)
         wide: tl.constexpr = tl.float64 if tile.dtype == tl.float64 else tl.float32
-        turns = rows.present[:, None] & (column < 2 * PAIRS)[None, :]
-        cosine = tl.load(_cell(cos, position[:, None], pair[None, :]), turns, other=0).to(wide)
-        sine = tl.load(_cell(sin, position[:, None], pair[None, :]), turns, other=0).to(wide)
-        own, other = tile.to(wide) * cosine, _load(x, rows, partner, DIM).to(wide) * sine
+        turns = rows.present[:, None] & (column < 2 * pairs)[None, :]
+        cosine = _gather(cos, address(cos, 0, 0, position), pair, turns).to(wide)
+        sine = _gather(sin, address(sin, 0, 0, position), pair, turns).to(wide)
+        own = tile.to(wide) * cosine
+        other = _gather(x, _address(x, rows), partner, turns).to(wide) * sine
         turned = tl.where(leads[None, :], own - other, own + other)
         tile = tl.where(turns, turned.to(tile.dtype), tile)
     return tile
@@ -294,11 +287,10 @@ def _load_rotated(
 
 @triton.jit
 def _write(
-    cache: tl.tuple,
-    scales: tl.tuple,
+    cache: View,
+    scales: View | None,
     rows: Rows,
     tile: tl.tensor,
-    DIM: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> tl.tensor:
     """Returns the rows' scales, or 1 for a cache that has none."""
@@ -306,7 +298,7 @@ def _write(
     if scales is not None:
         tile, row_scales = _quantized(tile, LARGEST)
         tl.store(_address(scales, rows), row_scales, rows.present)
-    _store(cache, rows, tile, DIM)
+    _store(cache, rows, tile)
     return row_scales
 
 
@@ -340,24 +332,21 @@ def _real(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load(x: tl.tuple, rows: Rows, column: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    pointers = _address(x, rows)[:, None] + column.to(tl.int64)[None, :] * x[4]
-    return tl.load(pointers, rows.present[:, None] & (column < DIM)[None, :], other=0)
+def _load(x: View, rows: Rows) -> tl.tensor:
+    return load_tile(x, rows.batch, rows.token, rows.head, rows.present)
 
 
 @triton.jit
-def _store(x: tl.tuple, rows: Rows, tile: tl.tensor, DIM: tl.constexpr) -> None:
-    column = tl.arange(0, tile.shape[1])
-    pointers = _address(x, rows)[:, None] + column.to(tl.int64)[None, :] * x[4]
-    tl.store(pointers, tile, rows.present[:, None] & (column < DIM)[None, :])
+def _store(x: View, rows: Rows, tile: tl.tensor) -> None:
+    store_tile(x, rows.batch, rows.token, rows.head, rows.present, tile)
 
 
 @triton.jit
-def _address(x: tl.tuple, rows: Rows) -> tl.tensor:
-    return _cell(x, rows.batch, rows.token) + rows.head.to(tl.int64) * x[3]
+def _gather(x: View, row_starts: tl.tensor, columns: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    pointers = row_starts[:, None] + columns.to(tl.int64)[None, :] * x.column_stride
+    return tl.load(pointers, wanted, other=0)
 
 
 @triton.jit
-def _cell(x: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """The address at the first two indices."""
-    return x[0] + row.to(tl.int64) * x[1] + column.to(tl.int64) * x[2]
+def _address(x: View, rows: Rows) -> tl.tensor:
+    return address(x, rows.batch, rows.token, rows.head)

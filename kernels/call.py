@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+ALIGNMENT = 16  # The only multiple that Triton tells apart: of bytes in an address, or of a number.
+
 
 class View(NamedTuple):
     """A (batch, head, row, column) tensor. Strides count elements, and are 0 to broadcast."""
@@ -23,6 +25,7 @@ class View(NamedTuple):
     column_stride: int
     width: tl.constexpr  # Of a tensor that is read in whole rows: the number of columns,
     tile_width: tl.constexpr  # and the power of two that holds them.
+    is_aligned: tl.constexpr  # One of the last two strides is 1, and all else keeps ALIGNMENT.
 
 
 class Window(NamedTuple):
@@ -71,6 +74,9 @@ class Call(NamedTuple):
     query: View
     key: View
     value: View
+    # The columns beyond `query` and `key`, where one power of two would be too wide for all.
+    query_tail: View | None
+    key_tail: View | None
     key_scales: View | None  # With these, the keys and values are bytes, read as int8.
     value_scales: View | None
     heads: int
@@ -94,14 +100,16 @@ class Call(NamedTuple):
     score_mod: triton.JITFunction | None
     mask_mod: triton.JITFunction  # None without `blocks`.
     score_mod_gradient: triton.JITFunction  # None without a `score_mod`.
+    values_are_keys: tl.constexpr  # Whether `value` is `key`, scales and all.
     is_float8: tl.constexpr  # Whether those bytes hold float8_e4m3fn.
     precision: tl.constexpr  # How `tl.dot` multiplies float32.
 
 
 class Results(NamedTuple):
     out: View
-    row_max: View
-    row_sum: View
+    row_max: View | None  # Both None if nobody will read them.
+    row_sum: View | None
+    end: tl.constexpr = tl.constexpr(0)  # See above.
 
 
 class Tangents(NamedTuple):

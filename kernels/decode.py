@@ -14,10 +14,14 @@ from sdpa._kernels.sequences import find_sequence
 from sdpa._kernels.tiles import address, load_tile, program_place
 from sdpa._kernels.window import share_of, walk_keys, without_masked_tiles
 
+_SPLITS_PER_STEP = tl.constexpr(16)
 
-@triton.jit(do_not_specialize=["tiles", "splits"])
+
+@triton.jit
 def decode(
     call: Call,
+    key_descriptor: tl.tensor_descriptor | None,
+    value_descriptor: tl.tensor_descriptor | None,
     results: Results,
     splits: int,
     tiles: int,
@@ -39,6 +43,8 @@ def decode(
     walk = share_of(without_masked_tiles(call, walk, sequence, group, band), split, splits)
     weighted, row_max, row_sum = attend(
         call,
+        key_descriptor,
+        value_descriptor,
         sequence,
         group * GROUP,
         heads,
@@ -55,24 +61,26 @@ def decode(
         finish(call, results, sequence, heads, rows, weighted, row_max, row_sum)
 
 
-@triton.jit(do_not_specialize=["max_rows", "splits"])
-def combine(
-    call: Call, parts: Results, results: Results, splits: int, max_rows: int, SPLITS: tl.constexpr
-) -> None:
+@triton.jit
+def combine(call: Call, parts: Results, results: Results, splits: int, max_rows: int) -> None:
     """One program for each row of each head."""
     row, head, number = program_place(max_rows, call.heads)
     sequence = find_sequence(call, number)
     if row >= sequence.rows:
         return
-    split = tl.arange(0, SPLITS)
-    part, present = sequence.query_batch * splits + split, split < splits
     place = sequence.first_row + row
-    part_max = tl.load(address(parts.row_max, part, head, place), present, other=HIDDEN)
-    part_sum = tl.load(address(parts.row_sum, part, head, place), present, other=0.0)
-    part_weighted = load_tile(parts.out, part, head, place, present)
+    row_max, row_sum = tl.full((1,), HIDDEN, tl.float32), tl.zeros((1,), tl.float32)
+    weighted = tl.zeros((1, parts.out.tile_width), tl.float32)
+    for first in range(0, splits, _SPLITS_PER_STEP):
+        split = first + tl.arange(0, _SPLITS_PER_STEP)
+        part, present = sequence.query_batch * splits + split, split < splits
+        part_max = tl.load(address(parts.row_max, part, head, place), present, other=HIDDEN)
+        part_sum = tl.load(address(parts.row_sum, part, head, place), present, other=0.0)
+        part_weighted = load_tile(parts.out, part, head, place, present)
 
-    row_max = tl.max(part_max, 0, keep_dims=True)
-    rescale = tl.exp(part_max - origin(row_max))
-    row_sum = tl.sum(part_sum * rescale, 0, keep_dims=True)
-    weighted = tl.sum(part_weighted * rescale[:, None], 0, keep_dims=True)
+        new_max = tl.maximum(row_max, tl.max(part_max, 0, keep_dims=True))
+        rescale, shares = tl.exp(row_max - origin(new_max)), tl.exp(part_max - origin(new_max))
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(part_sum * shares, 0, keep_dims=True)
+        weighted *= rescale[:, None]
+        weighted += tl.sum(part_weighted * shares[:, None], 0, keep_dims=True)
     finish(call, results, sequence, head[None], row[None], weighted, row_max, row_sum)

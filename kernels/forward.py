@@ -5,22 +5,24 @@ import triton.language as tl
 
 from sdpa._kernels.call import Call, Results
 from sdpa._kernels.dropout import kept_weights
-from sdpa._kernels.scores import HIDDEN, bias_and_hide, scale_and_cap
-from sdpa._kernels.sequences import Sequence, find_sequence, key_slots
+from sdpa._kernels.keys import load_by_key, load_keys
+from sdpa._kernels.scores import HIDDEN, bias_and_hide, load_mask, scale_and_cap
+from sdpa._kernels.sequences import Sequence, find_sequence
 from sdpa._kernels.tiles import address, load_tile, program_place, store_tile
 from sdpa._kernels.window import (
     Walk,
     count_tiles,
-    is_read,
     tile_at,
     walk_keys,
     without_masked_tiles,
 )
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit
 def prefill(
     call: Call,
+    key_descriptor: tl.tensor_descriptor | None,
+    value_descriptor: tl.tensor_descriptor | None,
     results: Results,
     tiles: int,
     SUMS_ROUNDED: tl.constexpr,
@@ -39,7 +41,17 @@ def prefill(
     walk = walk_keys(call, sequence, first_row, first_row + ROWS, KEYS)
     walk = without_masked_tiles(call, walk, sequence, head, band)
     weighted, row_max, row_sum = attend(
-        call, sequence, head, heads, rows, walk, KEYS, SUMS_ROUNDED, ADDS_REMAINDERS
+        call,
+        key_descriptor,
+        value_descriptor,
+        sequence,
+        head,
+        heads,
+        rows,
+        walk,
+        KEYS,
+        SUMS_ROUNDED,
+        ADDS_REMAINDERS,
     )
     finish(call, results, sequence, heads, rows, weighted, row_max, row_sum)
 
@@ -47,6 +59,8 @@ def prefill(
 @triton.jit
 def attend(
     call: Call,
+    key_descriptor: tl.tensor_descriptor | None,
+    value_descriptor: tl.tensor_descriptor | None,
     sequence: Sequence,
     head: tl.tensor,
     heads: tl.tensor,
@@ -63,9 +77,10 @@ def attend(
     backward. SUMS_ROUNDED corrects it. Gradients that cancel further need ADDS_REMAINDERS
     instead: what rounding takes off the weights multiplies the values too.
     """
-    query_tile = load_tile(
-        call.query, sequence.query_batch, heads, sequence.first_row + rows, rows < sequence.rows
-    )
+    batch, places, present = sequence.query_batch, sequence.first_row + rows, rows < sequence.rows
+    query_tile = load_tile(call.query, batch, heads, places, present)
+    if call.query_tail is not None:
+        query_tail = load_tile(call.query_tail, batch, heads, places, present)
     row_max = tl.full(rows.shape, HIDDEN, tl.float32)
     row_sum = tl.zeros(rows.shape, tl.float32)
     rounded_sum = tl.zeros(rows.shape, tl.float32)
@@ -76,12 +91,21 @@ def attend(
         for step in range(count_tiles(walk, on_edge)):
             first_key = tile_at(call, walk, step, on_edge) * KEYS
             keys = first_key + tl.arange(0, KEYS)
-            key_tile, value_tile = load_keys(call, sequence, head, keys, on_edge)
+            key_tile, value_tile = load_keys(
+                call, key_descriptor, value_descriptor, sequence, head, first_key, KEYS, on_edge
+            )
+            mask = load_mask(call.mask, sequence, heads, rows, keys[None, :])
 
             products = tl.dot(query_tile, key_tile.T, input_precision=call.precision)
+            if call.key_tail is not None:
+                key_head = head // call.heads_per_key
+                key_tail = load_by_key(
+                    call, call.key_tail, call.key_scales, sequence, key_head, keys, on_edge
+                )
+                products = tl.dot(query_tail, key_tail.T, products, input_precision=call.precision)
             scores = scale_and_cap(call, products)
             scores = bias_and_hide(
-                call, sequence, scores, heads, rows, first_key, keys[None, :], on_edge
+                call, sequence, scores, mask, heads, rows, first_key, keys[None, :], on_edge
             )
 
             new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -109,38 +133,6 @@ def attend(
     if SUMS_ROUNDED:
         weighted *= tl.where(rounded_sum == 0, 0.0, row_sum / rounded_sum)[:, None]
     return weighted, row_max, row_sum
-
-
-@triton.jit
-def load_keys(
-    call: Call, sequence: Sequence, head: tl.tensor, keys: tl.tensor, ON_EDGE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The key and value tiles of a query head, in the query's dtype."""
-    present = is_read(call, sequence, keys) if ON_EDGE else tl.full(keys.shape, True, tl.int1)
-    batch, slots = key_slots(call, sequence, keys, present)
-    key_head, value_head = head // call.heads_per_key, head // call.heads_per_value
-    key_tile = load_tile(call.key, batch, key_head, slots, present)
-    value_tile = load_tile(call.value, batch, value_head, slots, present)
-    if call.key_scales is not None:
-        key_scales = tl.load(address(call.key_scales, batch, key_head, slots), present, other=0.0)
-        value_scales = tl.load(
-            address(call.value_scales, batch, value_head, slots), present, other=0.0
-        )
-        key_tile = _dequantize(call, key_tile, key_scales)
-        value_tile = _dequantize(call, value_tile, value_scales)
-    return key_tile, value_tile
-
-
-@triton.jit
-def _dequantize(call: Call, tile: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    if call.is_float8:
-        # Only sm_89 and later can convert it. csrc/cpu/elements.h explains these steps.
-        shifted = tile.to(tl.int16) << 7
-        halves = (shifted ^ ((shifted + 0x80) & 0x4000)).to(tl.int16).to(tl.float16, bitcast=True)
-        numbers = halves.to(tl.float32) * 256
-    else:
-        numbers = tile.to(tl.float32)
-    return (numbers * scales[:, None]).to(call.query.data.dtype.element_ty)
 
 
 @triton.jit
@@ -185,5 +177,6 @@ def store_rows(
 ) -> None:
     present, rows = rows < sequence.rows, sequence.first_row + rows
     store_tile(results.out, batch, heads, rows, present, out)
-    tl.store(address(results.row_max, batch, heads, rows), row_max, present)
-    tl.store(address(results.row_sum, batch, heads, rows), row_sum, present)
+    if results.row_max is not None:
+        tl.store(address(results.row_max, batch, heads, rows), row_max, present)
+        tl.store(address(results.row_sum, batch, heads, rows), row_sum, present)

@@ -14,7 +14,7 @@ from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
 from sdpa._kernels.call import Call, View
 from sdpa._kernels.describe import elements, over_scores
-from sdpa._kernels.scores import mask_address
+from sdpa._kernels.scores import mask_address, mask_width
 from sdpa._kernels.sequences import Sequence
 from sdpa._kernels.window import is_visible
 
@@ -69,7 +69,7 @@ def add_to_mask_gradient(
     grad_scores: tl.tensor,
     ON_EDGE: tl.constexpr,
 ) -> None:
-    wanted = (rows < sequence.rows) & (keys < sequence.keys)
+    wanted = (rows < sequence.rows) & (keys < mask_width(cells, sequence))
     if ON_EDGE:  # A hidden score has no cell of its own.
         wanted = wanted & is_visible(call, sequence, rows, keys)
     if row_period is not None:

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from sdpa._kernels.variants import constant
+
 _MOST_WORDS = 64  # Each takes a register. Further numbers are compiled in.
-# Triton compiles anew when an integer becomes 1, a multiple of 16, or too long for int32. A word is
-# shifted between these two bits, so it is always the same kind of integer.
-_FRAME = 1 << 33 | 1
 # By a number's Triton dtype: its format for `struct`, and the integers of its size.
 _FORMATS = {
     "tl.int32": ("i", "tl.int32"),
@@ -40,8 +39,9 @@ def pack(captures: Sequence[Tensor], words: Sequence[int]) -> tuple[Any, ...] | 
     operands: list[Any] = []
     for capture in captures:
         data = capture.view(torch.uint8) if capture.dtype == torch.bool else capture
-        operands += [data, *capture.shape, *capture.stride()]
-    return (*operands, *[word << 1 | _FRAME for word in words]) or None
+        strides = [constant(1) if stride == 1 else stride for stride in capture.stride()]
+        operands += [data, *capture.shape, *strides]
+    return (*operands, *words) or None
 
 
 class OperandLayout:
@@ -76,8 +76,13 @@ class OperandLayout:
         return self._numbers[known]
 
     def _word(self, bits: int) -> str:
-        self.words.append(bits % 2**32)
-        return f"(operands[{self._starts[-1] + len(self.words) - 1}] >> 1).to(tl.uint32)"
+        self.words.append(as_int32(bits))
+        return f"operands[{self._starts[-1] + len(self.words) - 1}].to(tl.uint32)"
+
+
+def as_int32(number: int) -> int:
+    """The same modulo 2^32. A longer number would compile another kernel."""
+    return (number + 2**31) % 2**32 - 2**31
 
 
 def literal(number: float, dtype: str) -> str:

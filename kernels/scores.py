@@ -8,13 +8,14 @@ import triton
 import triton.language as tl
 
 from sdpa._core import functions
-from sdpa._kernels.call import Blocks, Call, View
+from sdpa._kernels.call import ALIGNMENT, Blocks, Call, View
 from sdpa._kernels.capture_gradients import Cells
 from sdpa._kernels.sequences import Sequence
 from sdpa._kernels.tiles import address
 from sdpa._kernels.window import is_visible
 
 HIDDEN = tl.constexpr(float("-inf"))
+_ALIGNMENT = tl.constexpr(ALIGNMENT)
 HIDDEN_BLOCK, FULL_BLOCK = tl.constexpr(functions.HIDDEN), tl.constexpr(functions.FULL)
 
 
@@ -56,21 +57,23 @@ def bias_and_hide(
     call: Call,
     sequence: Sequence,
     scores: tl.tensor,
+    mask: tl.tensor,
     heads: tl.tensor,
     rows: tl.tensor,
     first_key: tl.tensor,
     keys: tl.tensor,
     ON_EDGE: tl.constexpr,
 ) -> tl.tensor:
-    """Hiding comes last, so it also hides the NaN of a function's fault."""
+    """Hiding comes last, so it also hides the NaN of a function's fault.
+
+    Load the `mask` tile before the product. Otherwise Triton may run the softmax in the layout of
+    that load and not of the tensor cores, with many times the registers.
+    """
     scores = _with_alibi(call, sequence, scores, heads, rows, keys)
     if call.score_mod is not None:
         scores = call.score_mod(call.operands, scores, sequence.number, heads, rows, keys)
-    if call.mask is not None:
-        inside = (rows < sequence.rows) & (keys < sequence.keys)
-        mask = tl.load(mask_address(call.mask, sequence, heads, rows, keys), inside, other=0)
-        if mask.dtype.is_floating():
-            scores += mask.to(tl.float32)
+    if call.mask is not None and mask.dtype.is_floating():
+        scores += mask.to(tl.float32)
     if call.blocks is not None and (ON_EDGE or call.tile_lists is None):
         states = block_states(call.blocks, sequence, heads, rows, first_key, keys)
         shown, is_faulty = call.mask_mod(call.operands, sequence.number, heads, rows, keys)
@@ -110,6 +113,24 @@ def block_states(
         blocks.states, sequence, heads, rows // blocks.rows, columns // blocks.keys
     )
     return tl.load(states, inside, other=HIDDEN_BLOCK)
+
+
+@triton.jit
+def load_mask(
+    mask: View | None, sequence: Sequence, heads: tl.tensor, rows: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """A tile of the mask or its tangent, with zeros outside the sequence."""
+    tile = 0
+    if mask is not None:
+        inside = (rows < sequence.rows) & (keys < mask_width(mask, sequence))
+        tile = tl.load(mask_address(mask, sequence, heads, rows, keys), inside, other=0)
+    return tile
+
+
+@triton.jit
+def mask_width(mask: View, sequence: Sequence) -> tl.tensor:
+    """The number of keys. Only if the compiler sees that it is round does it load runs of them."""
+    return sequence.keys // _ALIGNMENT * _ALIGNMENT if mask.is_aligned else sequence.keys
 
 
 @triton.jit

@@ -83,7 +83,7 @@ def key_slots(
     return batch, slots
 
 
-@triton.jit(do_not_specialize=["heads", "groups"])
+@triton.jit
 def locate_sequences(
     tables: Tables,
     pages: Pages | None,

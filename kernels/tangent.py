@@ -12,16 +12,19 @@ import triton.language as tl
 
 from sdpa._kernels.call import Call, Results, Tangents, View
 from sdpa._kernels.dropout import kept_weights
-from sdpa._kernels.forward import load_keys, origin, store_rows
-from sdpa._kernels.scores import HIDDEN, bias_and_hide, distances, mask_address, scale_and_cap
-from sdpa._kernels.sequences import Sequence, find_sequence, key_slots
+from sdpa._kernels.forward import origin, store_rows
+from sdpa._kernels.keys import load_by_key, load_keys
+from sdpa._kernels.scores import HIDDEN, bias_and_hide, distances, load_mask, scale_and_cap
+from sdpa._kernels.sequences import Sequence, find_sequence
 from sdpa._kernels.tiles import address, load_tile, program_place
-from sdpa._kernels.window import count_tiles, is_read, tile_at, walk_keys, without_masked_tiles
+from sdpa._kernels.window import count_tiles, tile_at, walk_keys, without_masked_tiles
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit
 def tangent(
     call: Call,
+    key_descriptor: tl.tensor_descriptor | None,
+    value_descriptor: tl.tensor_descriptor | None,
     tangents: Tangents,
     out: View,
     results: Results,
@@ -42,6 +45,7 @@ def tangent(
     query_tile = load_tile(call.query, batch, head, places, present)
     if tangents.query is not None:
         moved_queries = load_tile(tangents.query, batch, head, places, present)
+    key_head, value_head = head // call.heads_per_key, head // call.heads_per_value
     walk = walk_keys(call, sequence, band * ROWS, band * ROWS + ROWS, KEYS)
     walk = without_masked_tiles(call, walk, sequence, head, band)
 
@@ -61,21 +65,29 @@ def tangent(
         for step in range(count_tiles(walk, on_edge)):
             first_key = tile_at(call, walk, step, on_edge) * KEYS
             keys = first_key + tl.arange(0, KEYS)
-            key_tile, value_tile = load_keys(call, sequence, head, keys, on_edge)
+            key_tile, value_tile = load_keys(
+                call, key_descriptor, value_descriptor, sequence, head, first_key, KEYS, on_edge
+            )
             place = heads[:, None], rows[:, None], keys[None, :]
+            mask = load_mask(call.mask, sequence, *place)
+            moved_mask = load_mask(tangents.mask, sequence, *place)
 
             products = tl.dot(query_tile, key_tile.T, input_precision=call.precision)
             capped = scale_and_cap(call, products)
             scores = bias_and_hide(
-                call, sequence, capped, place[0], place[1], first_key, place[2], on_edge
+                call, sequence, capped, mask, place[0], place[1], first_key, place[2], on_edge
             )
             moved = tl.zeros((ROWS, KEYS), tl.float32)
             if tangents.query is not None:
                 moved = tl.dot(moved_queries, key_tile.T, moved, input_precision=call.precision)
             if tangents.key is not None:
-                moved_keys = _load(call, tangents.key, sequence, head // call.heads_per_key, keys)
+                moved_keys = load_by_key(
+                    call, tangents.key, None, sequence, key_head, keys, on_edge
+                )
                 moved = tl.dot(query_tile, moved_keys.T, moved, input_precision=call.precision)
             moved = _tangent_of_scores(call, tangents, sequence, moved, capped, *place)
+            if tangents.mask is not None:
+                moved += moved_mask.to(tl.float32)
 
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             rescale = tl.exp(row_max - origin(new_max))
@@ -93,8 +105,8 @@ def tangent(
             weighted *= rescale[:, None]
             weighted = tl.dot(rounded, value_tile, weighted, input_precision=call.precision)
             if tangents.value is not None:
-                moved_values = _load(
-                    call, tangents.value, sequence, head // call.heads_per_value, keys
+                moved_values = load_by_key(
+                    call, tangents.value, None, sequence, value_head, keys, on_edge
                 )
                 narrow = weights.to(value_tile.dtype)
                 weighted = tl.dot(narrow, moved_values, weighted, input_precision=call.precision)
@@ -106,15 +118,6 @@ def tangent(
     moved_out = weighted * normalizer[:, None]
     store_rows(results, sequence, batch, heads, rows, moved_out, row_max, row_sum)
     tl.store(address(tangent_lse, batch, heads, places), moved_sum * normalizer, present)
-
-
-@triton.jit
-def _load(
-    call: Call, view: View, sequence: Sequence, head: tl.tensor, keys: tl.tensor
-) -> tl.tensor:
-    present = is_read(call, sequence, keys)
-    batch, slots = key_slots(call, sequence, keys, present)
-    return load_tile(view, batch, head, slots, present)
 
 
 @triton.jit
@@ -135,8 +138,4 @@ def _tangent_of_scores(
     if tangents.alibi_slopes is not None:
         slopes = tl.load(address(tangents.alibi_slopes, sequence.number, heads, 0))
         moved -= slopes * distances(call, sequence, rows, keys)
-    if tangents.mask is not None:
-        inside = (rows < sequence.rows) & (keys < sequence.keys)
-        biases = tl.load(mask_address(tangents.mask, sequence, heads, rows, keys), inside, other=0)
-        moved += biases.to(tl.float32)
     return moved

@@ -12,10 +12,18 @@ import triton.language as tl
 from sdpa._core.checks import count_sequences
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
+from sdpa._kernels import variants
 from sdpa._kernels.call import Call, TileLists
-from sdpa._kernels.configs import COMPILER_OPTIONS, Config
+from sdpa._kernels.configs import Config
 from sdpa._kernels.describe import most_keys, most_rows
-from sdpa._kernels.scores import FULL_BLOCK, HIDDEN_BLOCK, block_states, is_shown, mask_address
+from sdpa._kernels.scores import (
+    FULL_BLOCK,
+    HIDDEN_BLOCK,
+    block_states,
+    is_shown,
+    load_mask,
+    mask_address,
+)
 from sdpa._kernels.sequences import Sequence, find_sequence
 from sdpa._kernels.tiles import program_place
 from sdpa._kernels.window import LIST_HEADER, for_each_head, is_visible, walk_keys, walk_rows
@@ -29,10 +37,10 @@ def list_tiles(
     problem: Problem, call: Call, config: Config, bands: int, group: int, by_key: bool
 ) -> TileLists | None:
     """For a kernel whose programs each take a band of `group` heads."""
+    if call.mask is None and call.blocks is None:
+        return None
     masks = [] if call.mask is None else [call.mask]
     masks += [] if call.blocks is None else [call.blocks.states]
-    if not masks:
-        return None
     by_sequence = problem.has_sequences() or any(each.batch_stride for each in masks)
     sequences = count_sequences(problem) if by_sequence else 1
     groups = call.heads // group if any(each.head_stride for each in masks) else 1
@@ -43,21 +51,11 @@ def list_tiles(
 
     marks = problem.query.new_empty((count, reach), dtype=torch.int32)
     entries = marks.new_empty((count, length))
-    # One compiled kernel then serves all functions.
-    bare = call._replace(operands=None, score_mod=None, mask_mod=None, score_mod_gradient=None)
-    mark_tiles[(count * reach,)](
-        bare,
-        marks,
-        reach,
-        bands,
-        groups,
-        group,
-        by_key,
-        config.rows,
-        config.keys,
-        **COMPILER_OPTIONS,
-    )
-    pack_marks[(count,)](marks, entries, reach, **COMPILER_OPTIONS)
+    if problem.functions is not None:  # One compiled kernel then serves all functions.
+        call = call._replace(operands=None, score_mod=None, mask_mod=None, score_mod_gradient=None)
+    tile = {"GROUP": group, "BY_KEY": by_key, "ROWS": config.rows, "KEYS": config.keys}
+    variants.launch(mark_tiles, count * reach, call, marks, reach, bands, groups, **tile)
+    variants.launch(pack_marks, count, marks, entries, reach)
     sequence_stride = groups * bands * length if sequences > 1 else 0
     return TileLists(entries, sequence_stride, bands * length if groups > 1 else 0, length)
 
@@ -71,7 +69,7 @@ def _most_tiles(problem: Problem, config: Config, by_key: bool) -> int:
     return -(-length // tile)
 
 
-@triton.jit(do_not_specialize=["reach", "bands", "groups"])
+@triton.jit
 def mark_tiles(
     call: Call,
     marks: tl.tensor,
@@ -117,7 +115,7 @@ def mark_tiles(
     tl.store(marks + tl.program_id(0), mark)
 
 
-@triton.jit(do_not_specialize=["reach"])
+@triton.jit
 def pack_marks(marks: tl.tensor, entries: tl.tensor, reach: int) -> None:
     """One program for each band. Its list has the inner tiles and then the edge tiles, in order."""
     own_marks = marks + tl.program_id(0) * reach
@@ -139,7 +137,7 @@ def _mask_shows_any(
     call: Call, sequence: Sequence, heads: tl.tensor, rows: tl.tensor, keys: tl.tensor
 ) -> tl.tensor:
     visible = (rows < sequence.rows) & is_visible(call, sequence, rows, keys)
-    mask = tl.load(mask_address(call.mask, sequence, heads, rows, keys), visible, other=0)
+    mask = load_mask(call.mask, sequence, heads, rows, keys)
     return _any(visible & is_shown(mask))
 
 

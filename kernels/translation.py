@@ -79,6 +79,9 @@ class Translation(NamedTuple):
     score_mod_gradient: triton.JITFunction | None = None
 
 
+_NO_TRANSLATION = Translation()
+
+
 class _Setting(NamedTuple):
     """All that a translation needs to know about the rest of the call."""
 
@@ -90,7 +93,7 @@ class _Setting(NamedTuple):
 def translate(problem: Problem, programs: Programs) -> Translation:
     functions = problem.functions
     if functions is None:
-        return Translation()
+        return _NO_TRANSLATION
     widths = tuple(map(signed_bits, (*problem.query.shape[:3], problem.key.shape[2])))
     setting = _Setting(widths, tuple(functions.integers), tuple(map(kind_of, functions.captures)))
     translation, words = _translate(programs, setting)

@@ -6,6 +6,8 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 from sdpa._compat.probes import Feature, optional
 
@@ -36,6 +38,20 @@ _VMAP_KEY = _VMAP.needs("torch:_C._functorch.TransformType.Vmap")
 def may_have_tangents() -> bool:
     """Whether a level of forward-mode AD is open."""
     return not _KNOWS_DUAL_LEVEL or forward_ad._current_level >= 0
+
+
+def is_watched(tensor: Tensor) -> bool:
+    """Whether a tracer, mode, transform or subclass would see an operator called on `tensor`."""
+    return (
+        is_dynamo_compiling()
+        or type(tensor) is not Tensor
+        or may_be_transformed()
+        or may_have_tangents()
+        or has_dispatch_mode()
+        or has_torch_function_unary(tensor)
+        or is_tracing()
+        or is_profiling()
+    )
 
 
 def changes_so_far(tensor: Tensor) -> int:

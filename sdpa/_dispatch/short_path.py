@@ -9,18 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, is_inference_mode_enabled
-from torch.compiler import is_dynamo_compiling
 from torch.func import debug_unwrap
-from torch.overrides import has_torch_function_unary
 
 from sdpa._backends.cpu import CPU
 from sdpa._compat.modes import (
-    has_dispatch_mode,
-    is_profiling,
-    is_tracing,
+    is_watched,
     may_autocast,
-    may_be_transformed,
-    may_have_tangents,
 )
 from sdpa._compat.operators import direct_call
 from sdpa._core import tally
@@ -60,7 +54,7 @@ def try_short_path(
 ) -> Tensor | None:
     """The output, or None if the call must go the ordinary way. The arguments are unchecked."""
     if (
-        _is_watched(query)
+        is_watched(query)
         or not (type(key) is type(value) is Tensor and query.is_cpu)
         or not (mask is None or type(mask) is Tensor)
         or not (scale is None or type(scale) is float)
@@ -88,20 +82,6 @@ def try_short_path(
     return None if results[0] is None else _apply(query, key, value, arguments, results)
 
 
-def _is_watched(tensor: Tensor) -> bool:
-    """Whether a tracer, mode, transform or subclass would see an operator called on `tensor`."""
-    return (
-        is_dynamo_compiling()
-        or type(tensor) is not Tensor
-        or may_be_transformed()
-        or may_have_tangents()
-        or has_dispatch_mode()
-        or has_torch_function_unary(tensor)
-        or is_tracing()
-        or is_profiling()
-    )
-
-
 def _can_be_saved(tensors: tuple[Tensor | None, ...]) -> bool:
     """Not so in inference mode, nor if one was made there or has escaped from a transform."""
     for tensor in tensors:
@@ -124,7 +104,7 @@ class _ShortAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_out: Any) -> tuple[Tensor | None, ...]:
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad
-        if not (_is_watched(grad_out) or is_grad_enabled()):
+        if not (is_watched(grad_out) or is_grad_enabled()):
             grads = _backward(grad_out, *saved, *ctx.scalars)
             return tuple([grads[at] if is_needed else None for at, is_needed in enumerate(needs)])
         *results, query, key, value, mask = saved

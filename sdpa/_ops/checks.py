@@ -1,6 +1,7 @@
 """Holds a direct call of an operator written in Python to the letter of docs/ops.md."""
 
 from collections.abc import Sequence
+from operator import mul
 from typing import NamedTuple
 
 import torch
@@ -183,12 +184,17 @@ def _check_tensor(
     _check_storage(name, tensor)
 
 
+def bytes_needed(tensor: Tensor) -> int:
+    """In the storage of a tensor that has elements."""
+    strides = tensor.stride()
+    last = int(tensor.storage_offset()) + sum(map(mul, tensor.shape, strides)) - sum(strides)
+    return (last + 1) * tensor.element_size()
+
+
 def _check_storage(name: str, tensor: Tensor) -> None:
     """Sharded training frees a parameter's storage and leaves its shape."""
     if tensor.numel() == 0:
         return
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
-    needed, held = (last + 1) * tensor.element_size(), tensor.untyped_storage().nbytes()
+    needed, held = bytes_needed(tensor), tensor.untyped_storage().nbytes()
     if needed > held:
         raise RuntimeError(f"{name} needs {needed} bytes of storage, got {held}")

@@ -57,6 +57,15 @@ def test_decode_over_a_long_key_range(backend, dtype, rows, group):
     check(backend, *inputs, causal=True, return_lse=True, wrt=(), **options)
 
 
+def test_decode_where_a_tile_of_stacked_heads_ends_inside_a_row(backend):
+    """With 6 heads a group, that row is the first to see the keys from 64 on."""
+    for rows in (4, 12):
+        inputs = backend.qkv(rows, 66, 32, heads=6, kv_heads=1)
+        check(backend, *inputs, causal=True, wrt=())
+        if backend.name != "cuda":
+            check(backend, *inputs, causal=True, wrt=(), mask=torch.ones(66, dtype=torch.bool))
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "contiguous"])
 @pytest.mark.parametrize("rows", [3, 35])

@@ -136,10 +136,10 @@ def gpus_at_hand():
     built = CudaBackend(CUDA.name, CUDA.operators, Contents((F16, BF16), HEAD_DIMS, (80,)))
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(BACKENDS, {built.name: built}))
-        stack.enter_context(mock.patch.object(GpuBackend, "run", REFERENCE.run))
         for backend in BACKENDS.values():
             if isinstance(backend, GpuBackend):
                 stack.enter_context(imagined_gpu(backend))
+                stack.enter_context(mock.patch.object(backend, "run", REFERENCE.run))
         yield
 
 

@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 import torch
-from triton.runtime.jit import JITFunction
 
 from sdpa._kernels import cache as kernels
+from sdpa._kernels import variants
 from sdpa._ops import cache as any_device
 from sdpa._ops.cache import APPEND, BAD_LENGTH, QUANTIZED_APPEND, ROTARY
 from sdpa._ops.quantize import QUANTIZE
@@ -22,7 +22,7 @@ from tests.support.quantized import BYTES, bits, each_byte, uneven
 from tests.support.sequence_oracle import int32, rotary_tables
 from tests.support.spying import names, operator_calls
 from tests.support.triton.cache import cache_in_triton
-from tests.support.triton.compiler import compiled_for
+from tests.support.triton.compiler import compiled_for, counted_for
 from tests.support.triton.interpreter import interpreted
 
 DEVICES = ["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()]
@@ -30,13 +30,13 @@ DEVICES = ["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is
 
 @contextmanager
 def logged_launches():
-    log, run = [], JITFunction.run
+    log, launch = [], variants.launch
 
     def logged(kernel, *arguments, **options):
         log.append(kernel.__name__)
-        return run(kernel, *arguments, **options)
+        launch(kernel, *arguments, **options)
 
-    with mock.patch.object(JITFunction, "run", logged):
+    with mock.patch.object(variants, "launch", logged):
         yield log
 
 
@@ -231,7 +231,7 @@ def test_a_decode_step_rotates_its_query_and_appends_with_no_other_work():
     with interpreted(), cache_in_triton(), logged_launches() as log:
         flash_attn_with_kvcache(q, **arguments)
         assert log == ["rotate_tokens", "append_tokens"]
-        with mock.patch.object(JITFunction, "run"), operator_calls() as calls:
+        with mock.patch.object(variants, "launch"), operator_calls() as calls:
             QUANTIZED_APPEND(**arguments)
     allocating_or_viewing = {"aten::new_empty", "aten::empty", "aten::view"}
     assert names(calls) - allocating_or_viewing == {"sdpa::quantized_cache_append"}
@@ -297,9 +297,8 @@ def test_the_kernels_compile_and_move_whole_vectors(gpu, byte, dtype, dim):
             assert "fma.rn" not in kernel.asm["ptx"]
 
 
-@pytest.mark.slow
 def test_the_steps_of_a_generation_share_one_kernel():
-    with compiled_for(A100) as compiled, cache_in_triton():
-        for tokens, pages, length in ((1, 4, 0), (16, 5, 1), (7, 6, 16)):
+    with counted_for(A100) as keys, cache_in_triton():
+        for tokens, pages, length in ((1, 1, 0), (16, 5, 1), (7, 16, 16)):
             QUANTIZED_APPEND(**decode_step(tokens=tokens, pages=pages, length=length)[1])
-    assert len({kernel.hash for kernel in compiled["append_tokens"]}) == 1
+    assert len(keys["append_tokens"]) == 1

@@ -1,11 +1,13 @@
 """The kernels compile to machine code for each architecture, and their tiles fit it."""
 
+import itertools
 import re
 
 import pytest
 import torch
 
 import sdpa
+from sdpa._kernels import configs
 from sdpa._kernels.configs import HEAD_DIMS, SMALLEST, TABLES
 from sdpa.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from sdpa.flex_attention import create_block_mask
@@ -13,12 +15,18 @@ from tests.support.compare import BF16, F16, F32, F64, leaf, randn
 from tests.support.conformance import instructions
 from tests.support.imagined_gpu import A10, A100, B200, H100, MI300X, RTX5090
 from tests.support.inputs import qkv
+from tests.support.quantized import BYTES
 from tests.support.sequence_oracle import int32
-from tests.support.triton.compiler import compiled_for
+from tests.support.triton.candidates import MOST_CANDIDATES, candidate
+from tests.support.triton.compiler import compiled_for, counted_for, stack_bytes
 
 GPUS = {gpu.architecture: gpu for gpu in (A100, A10, H100, MI300X)}
 MAIN_KERNELS = {"prefill", "decode", "query_gradients", "key_gradients"}
 TENSOR_CORES = {"sm_80": "mma.sync", "sm_86": "mma.sync", "sm_90": "mma.", "gfx942": "v_mfma"}
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 def functions(rows):
@@ -100,7 +108,7 @@ def test_table_entries_fit_and_use_tensor_cores(architecture, dim, dtype, varian
     assert too_large(kernels, gpu) == {}
     for name in MAIN_KERNELS:
         assert TENSOR_CORES[architecture] in assembly(kernels[name][0]), name
-    if architecture == "sm_90" and dtype != F32:
+    if architecture == "sm_90" and dtype != F32 and dim <= 128:  # Backward's tile is then short.
         assert "wgmma.mma_async" in assembly(kernels["prefill"][0])
 
 
@@ -129,6 +137,165 @@ def test_sequence_tables_compile(architecture):
         packed = leaf(q[:, 0])
         flash_attn_varlen_func(packed, packed, packed, offsets, offsets, 1, 1).sum().backward()
     assert kernels.keys() == MAIN_KERNELS | {"locate_sequences"}
+
+
+def calls_of_length(length):
+    rows, keys = length + 16, length + 256
+    yield lambda: sdpa.attention(*map(leaf, qkv(rows, length, 16, F16)), window=(length, 0))
+    yield lambda: sdpa.attention(*qkv(1, keys, 16, F16), mask=torch.rand(keys) < 0.5)
+    bias, offsets = randn(rows), int32([0, length])
+    yield lambda: sdpa.attention(
+        *qkv(rows, keys, 16, F16), score_mod=lambda score, b, h, i, j: score + bias[i]
+    )
+    packed = randn(rows, 2, 16, dtype=F16)
+    yield lambda: flash_attn_varlen_func(packed, packed, packed, offsets, offsets, rows, length)
+    pages, table = randn(1, 16, 2, 16, dtype=F16), int32([[0] * length])
+    yield lambda: flash_attn_with_kvcache(
+        pages[:, :1], pages, pages, block_table=table, num_splits=1
+    )
+
+
+def test_lengths_compile_no_further_kernel():
+    for calls in zip(*map(calls_of_length, (1, 2, 16, 17, 48, 111)), strict=True):
+        with counted_for(A100) as keys, sdpa.backend("triton"):
+            for call in calls:
+                if (out := call()).requires_grad:
+                    out.backward(torch.empty_like(out))
+        assert {len(each) for each in keys.values()} == {1}, keys.keys()
+
+
+def test_the_number_of_splits_compiles_no_further_kernel():
+    with counted_for(A100) as keys, sdpa.backend("triton"):
+        for splits in (2, 16, 17, 64):
+            sdpa.attention(*qkv(1, 256 * splits, 16, F16, heads=1))
+    assert {name: len(each) for name, each in keys.items()} == {"decode": 1, "combine": 1}
+
+
+def train_with_a_boolean_mask(rows, keys, dim):
+    inputs = map(leaf, qkv(rows, keys, dim, F16, heads=4, kv_heads=1))
+    out = sdpa.attention(*inputs, mask=torch.rand(rows, keys) < 0.5)
+    out.backward(torch.empty_like(out))
+
+
+def test_the_softmax_stays_in_the_tensor_cores_layout_beside_a_ragged_mask():
+    with compiled_for(H100) as kernels, sdpa.backend("triton"):
+        sdpa.attention(*qkv(251, 1021, 128, F16), mask=torch.rand(251, 1021) < 0.5)
+    assert stack_bytes(kernels["prefill"][0]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_86", "sm_90"])
+def test_a_boolean_mask_with_odd_lengths_hardly_spills(architecture, dim):
+    with compiled_for(GPUS[architecture]) as kernels, sdpa.backend("triton"):
+        train_with_a_boolean_mask(251, 1021, dim)
+        sdpa.attention(*qkv(3, 1021, dim, F16, heads=4, kv_heads=1), mask=torch.rand(1021) < 0.5)
+    assert too_large(kernels, GPUS[architecture]) == {}
+    stacks = {name: stack_bytes(kernels[name][0]) for name in MAIN_KERNELS}
+    assert max(stacks.values()) <= 128, stacks
+
+
+@pytest.mark.slow
+def test_an_aligned_mask_is_copied_in_runs():
+    with compiled_for(A100) as kernels, sdpa.backend("triton"):
+        train_with_a_boolean_mask(256, 1024, 64)
+    for name in MAIN_KERNELS - {"decode"}:
+        assert not re.search(r"ld\.global\.[bu]8", assembly(kernels[name][0])), name
+
+
+@pytest.mark.parametrize(
+    ("architecture", "byte", "rows"),
+    [
+        case if case == ("sm_80", torch.float8_e4m3fn, 1) else slow(*case)
+        for case in itertools.product(("sm_80", "sm_90", "gfx942"), BYTES, (1, 256))
+    ],
+    ids=str,
+)
+def test_8_bit_keys_and_values(architecture, byte, rows):
+    query, key, value = qkv(rows, 300, 128, BF16, heads=8, kv_heads=2)
+    (key, key_scales), (value, value_scales) = (sdpa.quantize(x, byte) for x in (key, value))
+    with compiled_for(GPUS[architecture]) as kernels, sdpa.backend("triton"):
+        sdpa.attention(query, key, value, key_scales=key_scales, value_scales=value_scales)
+    ((kernel,),) = kernels.values()
+    assert too_large(kernels, GPUS[architecture]) == {}
+    assert TENSOR_CORES[architecture] in assembly(kernel)
+    if architecture != "gfx942":
+        assert stack_bytes(kernel) <= 128
+        assert not re.search(r"ld\.global\.[bu]8", assembly(kernel))
+
+
+def decode_latent(dtype=BF16):
+    query, cache = randn(1, 1, 128, 576, dtype=BF16), randn(2, 64, 1, 576).to(dtype)
+    scales = None if dtype == BF16 else torch.ones(2, 64, 1)
+    tables = {"block_table": int32([[0, 1] * 4]), "k_scales": scales, "v_scales": scales}
+    flash_attn_with_kvcache(query, cache, cache[..., :512], cache_seqlens=500, **tables)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [BF16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("architecture", TABLES)
+def test_latent_decode_fits_and_reads_its_cache_once(architecture, dtype):
+    with compiled_for(GPUS[architecture]) as kernels, sdpa.backend("triton"):
+        decode_latent(dtype)
+    (decode,) = kernels["decode"]
+    assert too_large(kernels, GPUS[architecture]) == {}
+    assert TENSOR_CORES[architecture] in assembly(decode)
+    loads = re.findall(r"tt\.load .*: tensor<\d+x(\d+)x!tt\.ptr", decode.asm["ttir"])
+    assert loads == ["512", "64"] * 3  # The query's, and the keys' in each of two loops.
+    if architecture != "gfx942":
+        assert stack_bytes(decode) <= 128 and stack_bytes(kernels["combine"][0]) == 0
+
+
+def products_of_scores(gpu, element_size, dim, mask):
+    """How tall each of training's kernels makes them, with every candidate."""
+    for kernel in ("prefill", "query_gradients", "key_gradients"):
+        fixed = configs.choose(gpu, kernel, element_size, dim, mask, True)
+        is_transposed = kernel == "key_gradients" and element_size == 2
+        for each in (
+            configs.candidates(gpu, kernel, fixed, dim, True) if element_size == 2 else [fixed]
+        ):
+            yield each.keys if is_transposed else each.rows
+
+
+@pytest.mark.parametrize("gpu", [H100, B200], ids=lambda gpu: gpu.architecture)
+def test_forward_and_backward_take_tiles_for_one_instruction(gpu):
+    for case in itertools.product((2, 4), HEAD_DIMS, ("none", "tiles", "ragged")):
+        assert len({height >= 64 for height in products_of_scores(gpu, *case)}) == 1, case
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "dtype"), [(32, F32), (64, F32), (32, BF16), (256, BF16)], ids=str)
+def test_forward_and_backward_compile_to_one_instruction(dim, dtype):
+    with compiled_for(H100) as kernels, sdpa.backend("triton"):
+        launch_all(dim, dtype, "basic")
+    first_products = {
+        re.search(r"warp_group_dot|tt\.dot", kernels[name][0].asm["ttgir"])[0]
+        for name in MAIN_KERNELS - {"decode"}
+    }
+    assert len(first_products) == 1
+
+
+def test_no_tile_is_like_the_one_that_triton_miscompiles_on_hopper():
+    for mask in ("none", "tiles", "ragged"):
+        fixed = configs.choose(H100, "key_gradients", 2, 32, mask, True)
+        candidates = configs.candidates(H100, "key_gradients", fixed, 32, True)
+        assert (64, 128) not in [(each.rows, each.keys) for each in candidates]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", range(1, MOST_CANDIDATES))
+@pytest.mark.parametrize("dim", [*HEAD_DIMS, 576])
+@pytest.mark.parametrize("gpu", [*GPUS.values(), B200, RTX5090], ids=lambda gpu: gpu.architecture)
+def test_every_candidate_compiles_and_fits(gpu, dim, index):
+    with compiled_for(gpu) as kernels, sdpa.backend("triton"), candidate(index) as taken:
+        if dim > HEAD_DIMS[-1]:
+            decode_latent()
+        else:
+            launch_all(dim, BF16, "basic")
+            launch_tangent(dim, BF16, "basic")
+    assert too_large(kernels, gpu) == {}
+    for name, config in taken.items():
+        assert ("cp.async.bulk.tensor" in assembly(kernels[name][-1])) == config.descriptors, name
 
 
 def test_scores_are_not_fused_and_tiles_are_copied_asynchronously():

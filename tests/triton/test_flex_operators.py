@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 from triton.runtime.interpreter import InterpreterBuilder
-from triton.runtime.jit import JITFunction
 
 import sdpa
 from sdpa._backends.triton import TRITON
@@ -17,7 +16,7 @@ from sdpa._core.programs.builder import Operands
 from sdpa._core.programs.derivative import gradient_program
 from sdpa._core.programs.format import Op
 from sdpa._core.programs.tracing import trace_mask, trace_score
-from sdpa._kernels import launch
+from sdpa._kernels import launch, variants
 from sdpa._ops.checks import check_functions
 from tests.support.compare import F16, F32, assert_close, leaf, randn
 from tests.support.imagined_gpu import A100, H100, imagined_gpu
@@ -115,7 +114,7 @@ def test_the_host_reads_no_tensor(monkeypatch):
     """That would wait for the GPU, and break a graph's capture. Meta tensors refuse to be read."""
     launched = []
     monkeypatch.setattr(
-        JITFunction, "run", lambda kernel, *_, **__: launched.append(kernel.__name__)
+        variants, "launch", lambda kernel, *_, **__: launched.append(kernel.__name__)
     )
     given = tree_map_only(torch.Tensor, lambda each: each.to("meta"), valid_arguments(randn(7)))
     functions = Functions(*[given.pop(name) for name in Functions._fields])

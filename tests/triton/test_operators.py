@@ -3,17 +3,21 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import triton
 import triton.language as tl
+from torch.utils.flop_counter import FlopCounterMode
 from triton.runtime.jit import JITFunction
 
 import sdpa
 from sdpa._backends.triton import TRITON
+from sdpa._core.problem import Problem
 from sdpa._kernels.configs import SMALLEST
+from tests.support import oracle
 from tests.support.bad_arguments import FAULTS, valid_arguments
-from tests.support.compare import BF16, F16, F32, F64, leaf, randn
+from tests.support.compare import BF16, F16, F32, F64, assert_close, leaf, randn
 from tests.support.conformance.backend import Backend
 from tests.support.conformance.checks import QKV, check
 from tests.support.imagined_gpu import A10, H100, MI300X
@@ -53,8 +57,8 @@ def test_a_direct_call_needs_a_gpu_and_a_dtype_of_the_kernels():
     with interpreted():
         with pytest.raises(RuntimeError, match=r"query must be float16.*got torch.float64"):
             FORWARD(*qkv(2, 2, dtype=F64), SCALE)
-        with pytest.raises(RuntimeError, match="head dims up to 256, got 257"):
-            FORWARD(*qkv(2, 2, 257), SCALE)
+        with pytest.raises(RuntimeError, match=r"head dims up to 256, or .* got 513 and 513"):
+            FORWARD(*qkv(2, 2, 513, F16), SCALE)
 
 
 @pytest.mark.parametrize(("name", "values", "others"), FAULTS, ids=[fault[0] for fault in FAULTS])
@@ -101,6 +105,27 @@ def test_a_tensor_whose_storage_was_freed_is_refused(launches):
         FORWARD(**arguments)
 
 
+def test_what_only_the_operator_handles_does_not_bypass_it(launches):
+    query, key, value = qkv(2, 5)
+    want = sdpa.attention(query, key, value, window=(2, 0), scale=2.0)
+    negated = torch.complex(key, -key).conj().imag
+    assert negated.is_neg()
+    assert torch.equal(sdpa.attention(query, negated, value, window=(2, 0), scale=2), want)
+    odd_numbers = {"window": (np.int64(2), 0), "scale": np.float32(2)}
+    assert torch.equal(sdpa.attention(query, key, value, **odd_numbers), want)
+    with FlopCounterMode(display=False) as flops:
+        sdpa.attention(query, key, value)
+    assert flops.get_total_flops() > 0
+    key.untyped_storage().resize_(8)
+    with pytest.raises(RuntimeError, match=r"key needs \d+ bytes of storage, got 8"):
+        sdpa.attention(query, key, value)
+
+
+def test_inference_is_checked_once(launches, monkeypatch):
+    monkeypatch.delattr("sdpa._backends.triton.check_forward")
+    check(BACKEND, *qkv(2, 5), wrt=())
+
+
 def test_a_sequence_longer_than_max_rows_is_nan_in_every_row(launches):
     offsets = int32([0, 3, 203])
     out, _, _ = FORWARD(
@@ -120,6 +145,14 @@ def test_offsets_beyond_32_bits(launches):
 def test_decode_reads_each_key_head_once_and_splits_to_fill_the_gpu(launches):
     check(BACKEND, *qkv(1, 1100, dtype=F16, heads=8, kv_heads=2), wrt=())
     assert [launch[:2] for launch in launches] == [("decode", (2 * 4,)), ("combine", (8,))]
+
+
+def test_splits_are_merged_in_steps(products, launches):
+    query, key, value = qkv(1, 20 * SMALLEST.keys, heads=1)
+    key[:, :, -1] = 2 * query[:, :, 0]  # The last step raises the maximum.
+    out, _, _ = FORWARD(query, key, value, SCALE, num_splits=20)
+    assert launches[0][:2] == ("decode", (20,))
+    assert_close(out, oracle.attention(query, key, value, scale=SCALE))
 
 
 @pytest.mark.parametrize(
@@ -199,3 +232,19 @@ def _read_past_the_end(pointer):
 def test_the_interpreter_catches_a_stray_read():
     with interpreted(), pytest.raises(Exception, match="reached outside its tensors"):
         _read_past_the_end[(1,)](torch.zeros(16)[:15])
+
+
+def test_wide_heads_are_served_only_without_derivatives():
+    def why_not(query, key, value, **options):
+        return TRITON.why_not(Problem(query, key, value, SCALE, **options))
+
+    query, key, value = qkv(2, 20, 576, F16, value_dim=512)
+    with interpreted():
+        assert why_not(query, key, value) is None
+        assert "without derivatives" in why_not(leaf(query), key, value)
+        assert "without derivatives" in why_not(query, key, value, for_backward=True)
+        assert "in 16 bits" in why_not(query.float(), key.float(), value.float())
+        assert "only decode tiles" in why_not(key, key, value)
+        out, _, _ = FORWARD(leaf(query), key, value, SCALE)
+        with pytest.raises(RuntimeError, match=r"without derivatives .* got 576 and 512"):
+            out.sum().backward()

@@ -11,6 +11,7 @@ from tests.support import machine
 from tests.support.compare import BF16, F16, F32
 from tests.support.conformance.backend import Backend
 from tests.support.emulator.backends import BACKENDS as CUDA_BACKENDS
+from tests.support.triton.candidates import MOST_CANDIDATES, interpreted_candidate
 from tests.support.triton.optional import interpreted, needs_triton
 
 BACKENDS = [
@@ -29,6 +30,19 @@ BACKENDS = [
         marks=(needs_triton,),
         share=0.05,
         excuse="head dims up to 256",
+    ),
+    *(
+        Backend(
+            f"triton-candidate-{index}",
+            "triton",
+            dtypes=(F16, BF16),
+            max_length=200,
+            setup=partial(interpreted_candidate, index),
+            marks=(needs_triton, pytest.mark.slow),
+            share=0.05,
+            excuse="head dims up to 256",
+        )
+        for index in range(1, MOST_CANDIDATES)
     ),
 ]
 if torch.cuda.is_available():

@@ -21,6 +21,7 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 from triton.runtime.jit import JITFunction
 
 from sdpa._backends.triton import TRITON
+from sdpa._kernels import variants
 from tests.support.imagined_gpu import A100, imagined_gpu
 
 _interpreted = cache(InterpretedFunction)
@@ -74,9 +75,9 @@ class _Builder(InterpreterBuilder):
             is_inside = any(first <= low and high <= last for first, last in self.spans)
             assert is_inside, "a kernel reached outside its tensors"
 
-    def create_masked_load(self, pointers, mask, *rest):
+    def create_masked_load(self, pointers, mask, *rest, **options):
         self._check(pointers, mask)
-        return InterpreterBuilder.create_masked_load(self, pointers, mask, *rest)
+        return InterpreterBuilder.create_masked_load(self, pointers, mask, *rest, **options)
 
     def create_masked_store(self, pointers, value, mask, *rest):
         self._check(pointers, mask)
@@ -116,6 +117,10 @@ def _launch(kernel, *arguments, **options):
         library_patches.restore()
 
 
+def _launch_uncompiled(kernel, programs, *arguments, **options):
+    kernel[(programs,)](*arguments, **options)
+
+
 def _call(function, *arguments, **options):
     return _interpreted(function.fn).rewrite()(*arguments, **options)
 
@@ -127,6 +132,7 @@ def interpreted(gpu=A100, **state):
     unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
     with ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(JITFunction, run=_launch, __call__=_call))
+        stack.enter_context(mock.patch.object(variants, "launch", _launch_uncompiled))
         stack.enter_context(mock.patch.multiple(libdevice, **_MATH_LIBRARY))
         stack.enter_context(mock.patch.object(builder, "options", unchecked))
         stack.callback(setattr, builder, "__class__", InterpreterBuilder)
