@@ -32,7 +32,8 @@ struct CellBand {
   }
 };
 
-inline constexpr Cell kMixedCell = Cell::kMixed;
-inline constexpr CellBand kAllMixed{&kMixedCell, 0, 0};
+// Not inline: GCC would make them unique symbols, which objcopy cannot make private.
+constexpr Cell kMixedCell = Cell::kMixed;
+constexpr CellBand kAllMixed{&kMixedCell, 0, 0};
 
 }  // namespace sdpa::cpu
