@@ -171,14 +171,21 @@ class ForwardBlock {
     if (!kIsDecode || !sequence_.pages) {
       return load_async<T::kThreads>(tile, mask_.keys, start, first_key, source.row_stride);
     }
-    const int keys = mask_.keys - first_key;
     const unsigned page_size = params_.keys, first_slot = sequence_.first_key;
-    // A page outside every window may have been freed, so its hidden keys repeat a visible one.
     const int least = mask_.first_seen(), most = mask_.last_seen();
-    gather_async<T::kThreads>(tile, keys, [&](int key) {
-      const unsigned slot = first_slot + min(max(first_key + key, least), most);
+    const auto address_of = [&](int key) {
+      const unsigned slot = first_slot + key;
       return start + sequence_.pages[slot / page_size] * source.batch_stride +
              slot % page_size * source.row_stride;
+    };
+    const bool is_in_one_page = (first_slot + first_key) % page_size + T::kKeyTile <= page_size;
+    if (is_in_one_page && least <= first_key && first_key + T::kKeyTile - 1 <= most) {
+      return load_async<T::kThreads>(tile, T::kKeyTile, address_of(first_key), 0,
+                                     source.row_stride);
+    }
+    // A page outside every window may have been freed, so its hidden keys repeat a visible one.
+    gather_async<T::kThreads>(tile, mask_.keys - first_key, [&](int key) {
+      return address_of(min(max(first_key + key, least), most));
     });
   }
 

@@ -84,7 +84,7 @@ struct Kernel {
 using ForwardKernel = Kernel<ForwardArguments>;
 using BackwardKernel = Kernel<BackwardArguments>;
 
-// Of the kernels that suit a call, the first that fits the device's shared memory is the best.
+// Of the kernels that suit a call, those with larger tiles come first.
 struct KernelTable {
   std::vector<ForwardKernel> prefill, decode;
   std::vector<BackwardKernel> backward;

@@ -24,17 +24,21 @@ class Launcher {
 
   int multiprocessors() const { return multiprocessors_; }
 
+  // The first that keeps a multiprocessor busy, or else the last that fits.
   template <class Arguments>
   const Kernel<Arguments>& choose(const std::vector<Kernel<Arguments>>& kernels,
                                   const ForwardParams& params) const {
     const bool needs_options = options_of(params) != 0;
+    const Kernel<Arguments>* chosen = nullptr;
     for (const Kernel<Arguments>& kernel : kernels) {
       if (kernel.dtype == params.query.dtype && kernel.head_dim == params.key_dim &&
           kernel.has_options == needs_options && kernel.shared_bytes <= shared_limit_) {
-        return kernel;
+        chosen = &kernel;
+        if (resident_blocks(kernel.shared_bytes) * kernel.threads >= kThreadsToKeepBusy) break;
       }
     }
-    fail_for_lack_of_kernel(params);
+    if (!chosen) fail_for_lack_of_kernel(params);
+    return *chosen;
   }
 
   void* scratch(int64_t bytes, bool zeroed) const;
@@ -65,6 +69,13 @@ class Launcher {
 
  private:
   static constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
+  static constexpr int kReservedSharedBytes = 1024;  // The driver's, for each block.
+  // Two warps for each of the four schedulers, so that one has work while the other waits.
+  static constexpr int kThreadsToKeepBusy = 8 * kWarpSize;
+
+  int resident_blocks(int shared_bytes) const {
+    return (shared_limit_ + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);
+  }
 
   cudaLaunchConfig_t configure(int64_t blocks, int threads, int shared_bytes) const;
   [[noreturn]] void fail_for_lack_of_kernel(const ForwardParams& params) const;

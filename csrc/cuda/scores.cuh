@@ -14,13 +14,27 @@ CUTE_DEVICE void apply_scale(Scores& scores, const Plan& plan) {
   scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, plan.scale); });
 }
 
+// Five instructions. Its error is absolute, about 3e-7, so a logit's error grows with the cap. Up
+// to this cap, that is a tenth of what rounding a weight to float16 does.
+constexpr float kLargestQuickSoftcap = 128;
+
+CUTE_DEVICE float quick_tanh(float score, float factor) {
+  const float power = exp2f(__fmul_rn(score, factor * (2 * kLog2E)));
+  return fmaf(-2, __fdividef(1, power + 1), 1);
+}
+
 // Scales too. Tells `on_slope(derivative, r, c)` the cap's derivative at each score.
 template <class Scores, class OnSlope>
 CUTE_DEVICE void apply_softcap(Scores& scores, const Plan& plan, OnSlope on_slope) {
+  const float factor = plan.scale_over_softcap;
+  if (plan.softcap <= kLargestQuickSoftcap) {
+    scores.for_each([&](float& score, int, int) { score = quick_tanh(score, factor); });
+  } else {
+    scores.for_each([&](float& score, int, int) { score = tanhf(__fmul_rn(score, factor)); });
+  }
   scores.for_each([&](float& score, int r, int c) {
-    const float squashed = tanhf(__fmul_rn(score, plan.scale_over_softcap));
-    score = __fmul_rn(squashed, plan.softcap);
-    on_slope(1 - squashed * squashed, r, c);
+    on_slope(1 - score * score, r, c);
+    score = __fmul_rn(score, plan.softcap);
   });
 }
 

@@ -12,14 +12,14 @@ class Tiling:
     warps: int
 
 
-# By kernel and head dim, best first. A call takes the first that fits its device's shared memory,
-# so the last of each fits the 99 KiB of sm_86 and sm_89.
+# By kernel and head dim, best first. A call takes the first of which a multiprocessor's shared
+# memory holds eight warps, or else the last. That one fits the 99 KiB of sm_86 and sm_89.
 TILINGS: dict[str, dict[int, tuple[Tiling, ...]]] = {
     "prefill": {
         32: (Tiling(128, 128, 4),),
         64: (Tiling(128, 128, 4),),
         96: (Tiling(128, 64, 4),),
-        128: (Tiling(128, 64, 4),),
+        128: (Tiling(128, 64, 4), Tiling(128, 32, 4)),
         192: (Tiling(128, 64, 8),),
         256: (Tiling(128, 64, 8), Tiling(64, 64, 4)),
     },
@@ -32,12 +32,12 @@ TILINGS: dict[str, dict[int, tuple[Tiling, ...]]] = {
         256: (Tiling(64, 64, 4),),
     },
     "backward": {
-        32: (Tiling(64, 128, 8),),
+        32: (Tiling(128, 128, 8), Tiling(64, 128, 8)),
         64: (Tiling(128, 128, 8), Tiling(64, 128, 8)),
-        96: (Tiling(64, 64, 4),),
+        96: (Tiling(64, 128, 8), Tiling(64, 64, 4)),
         128: (Tiling(64, 128, 8), Tiling(64, 64, 8)),
         192: (Tiling(64, 64, 8), Tiling(32, 64, 8)),
-        256: (Tiling(32, 64, 8), Tiling(32, 32, 4)),
+        256: (Tiling(64, 64, 8), Tiling(32, 64, 8), Tiling(32, 32, 4)),
     },
 }
 

@@ -99,7 +99,7 @@ def test_float32_mask_is_not_rounded(backend, dtype, rows):
     check_drop_in(backend, *backend.qkv(rows, 50, dtype=dtype), mask, wrt=(*QKV, "mask"))
 
 
-@pytest.mark.parametrize("softcap", [0.05, 1.0, 50.0, 1e4])
+@pytest.mark.parametrize("softcap", [0.05, 1.0, 50.0, 128.0, 1e4])
 @pytest.mark.parametrize("rows", [2, 40])
 def test_softcap_from_saturated_to_nearly_linear(backend, softcap, rows):
     check(backend, *backend.qkv(rows, 90), softcap=softcap, scale=1.0, return_lse=True)

@@ -1,6 +1,7 @@
 """What is particular to the CUDA kernels. The conformance suite checks the rest."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from tests.support.conformance.sequences import check_batch, lay_out, run
 from tests.support.emulator.backends import BACKENDS
 from tests.support.emulator.build import needs_emulator
 from tests.support.emulator.device import emulated, unchecked
-from tests.support.imagined_gpu import A10, A100
+from tests.support.imagined_gpu import A10, A100, H100
 from tests.support.inputs import qkv
 
 pytestmark = needs_emulator
@@ -34,10 +35,13 @@ def gradients(attend, inputs):
     return torch.autograd.grad(attend(*leaves), leaves, inputs[0])
 
 
-@pytest.mark.parametrize("gpu", [A100, A10], ids=lambda gpu: gpu.architecture)
 @pytest.mark.parametrize("options", [{}, EVERY_OPTION], ids=["basic", "options"])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
-@pytest.mark.parametrize("dim", HEAD_DIMS)
+@pytest.mark.parametrize(
+    ("dim", "gpu"),
+    [*product(HEAD_DIMS, (A100, A10)), (256, H100)],
+    ids=lambda each: getattr(each, "architecture", None),
+)
 def test_every_variant_is_right_and_free_of_bank_conflicts(dim, dtype, options, gpu):
     with emulated(gpu, backwards=gpu is A10) as counts:
         check(
@@ -54,6 +58,20 @@ def test_hidden_tiles_are_skipped_in_both_passes(counts, window, share):
     unmasked, counts.products = counts.products, 0
     gradients(lambda *leaves: sdpa.attention(*leaves, window=window), inputs)
     assert counts.products == share * unmasked
+
+
+@pytest.mark.parametrize(("gpu", "keys_per_tile"), [(A100, 64), (A10, 32)], ids=["sm80", "sm86"])
+def test_prefill_takes_a_tile_of_which_two_fit_a_multiprocessor(gpu, keys_per_tile):
+    with emulated(gpu) as counts:
+        sdpa.attention(*qkv(128, 1, 128, F16, heads=1))
+    assert counts.products == 2 * 128 * 128 * keys_per_tile // (16 * 8 * 16)
+
+
+@pytest.mark.parametrize("window_left", [-1, 400])
+@pytest.mark.parametrize("page", [128, 200, 256])
+def test_tiles_that_lie_in_one_page(page, window_left):
+    batch = lay_out(random.Random(0), [1, 3], [900, 512], "packed_pages", F16, page)
+    check_batch(EMULATED, batch, bottom_right=True, window_left=window_left, window_right=0)
 
 
 def test_decode_reads_the_keys_once_for_a_group_of_heads(counts):
