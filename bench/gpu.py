@@ -6,6 +6,7 @@ Contenders take turns. A figure is the wall time of a burst of eager calls, laun
 import argparse
 import itertools
 import json
+import math
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
@@ -36,7 +37,9 @@ AIM = 1.0  # For the CUDA kernels, forward and backward, as a multiple of the ba
 CALLS_PER_BURST = 5
 # Of the baseline's largest magnitude. A contender further off than this is not timed.
 TOLERANCE = 0.05
-WRONG = f"disagrees with {BASELINE}"
+WRONG, FAILED = f"disagrees with {BASELINE}", "FAILED"
+# So small that the GPU is never behind, and so many that waiting for the last one does not count.
+HOST_CALLS_PER_BURST = 200
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,11 @@ def cases() -> list[Case]:
     return [*training, *(Case("decode", batch, 32, 8, keys, 128, False) for batch, keys in caches)]
 
 
+def host_cases() -> list[Case]:
+    training = [Case(mode, 1, 2, 2, 128, 64, True) for mode in ("forward", "backward")]
+    return [*training, Case("decode", 1, 8, 2, 128, 64, False)]
+
+
 def prepare(case: Case, name: str, inputs: list[Tensor]) -> Callable[[], tuple[Tensor, ...]]:
     attention, forced = CONTENDERS[name]
 
@@ -78,7 +86,7 @@ def prepare(case: Case, name: str, inputs: list[Tensor]) -> Callable[[], tuple[T
     return partial(torch.autograd.grad, forward(), inputs, inputs[0].detach(), retain_graph=True)
 
 
-def measure(case: Case, device: str) -> tuple[dict[str, float], dict[str, str]]:
+def measure(case: Case, device: str, calls: int) -> tuple[dict[str, float], dict[str, str]]:
     """Seconds per call of each contender that ran, and why each other did not."""
     torch.manual_seed(0)
     rows = 1 if case.mode == "decode" else case.keys
@@ -90,28 +98,44 @@ def measure(case: Case, device: str) -> tuple[dict[str, float], dict[str, str]]:
     ]
 
     def burst(step: Callable[[], object]) -> None:
-        for _ in range(CALLS_PER_BURST):
+        for _ in range(calls):
             step()
         torch.get_device_module(device).synchronize()
 
-    wanted, bursts, absent = prepare(case, BASELINE, inputs)(), {}, {}
+    wanted, bursts, absent = None, {}, {}
     for name in CONTENDERS:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)  # PyTorch's list of what it ruled out.
                 step = prepare(case, name, inputs)
-                pairs = list(zip(step(), wanted, strict=True))
-        except RuntimeError as error:
-            if name in ("cuda", "triton") and "cannot serve" not in str(error):
-                raise
-            absent[name] = str(error).splitlines()[0]
+                results = step()
+            wanted = wanted or results  # The first that runs: the baseline, unless it fails.
+            pairs = zip(results, wanted, strict=True)
+            agrees = all((a - b).abs().max() <= TOLERANCE * b.abs().max() for a, b in pairs)
+        except Exception as error:  # The others are still worth timing.
+            absent[name] = _why_absent(name, error)
             continue
-        if all((got - want).abs().max() <= TOLERANCE * want.abs().max() for got, want in pairs):
+        if agrees:
             bursts[name] = partial(burst, step)
         else:
             absent[name] = WRONG
     seconds = median_seconds(bursts, rounds=5)
-    return {name: time / CALLS_PER_BURST for name, time in seconds.items()}, absent
+    return {name: time / calls for name, time in seconds.items()}, absent
+
+
+def _why_absent(name: str, error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0]
+    is_declined = name == "cudnn" or "cannot serve" in line
+    return line if is_declined else f"{FAILED}: {type(error).__name__}: {line}"
+
+
+def host_report(device: str) -> Iterator[dict]:
+    """Prints the host's time for a call, and yields each case's record."""
+    for case in host_cases():
+        seconds, absent = measure(case, device, HOST_CALLS_PER_BURST)
+        yield asdict(case) | {"seconds": seconds, "absent": absent}
+        times = [f"{name} {time * 1e6:.0f}" for name, time in seconds.items()]
+        print(f"{case.mode}, microseconds a call: {', '.join(times)}", flush=True)
 
 
 def report(chosen: list[Case], device: str) -> Iterator[dict]:
@@ -123,14 +147,15 @@ def report(chosen: list[Case], device: str) -> Iterator[dict]:
     speedups: dict[tuple[str, str, int], list[float]] = {}
     notes: dict[str, None] = {}  # An ordered set.
     for case in chosen:
-        seconds, absent = measure(case, device)
+        seconds, absent = measure(case, device, CALLS_PER_BURST)
         yield asdict(case) | {"seconds": seconds, "absent": absent}
-        ratios = {name: seconds[BASELINE] / seconds[name] for name in others if name in seconds}
-        for name, ratio in ratios.items():
+        baseline = seconds.get(BASELINE, math.nan)
+        ratios = {name: baseline / seconds[name] for name in others if name in seconds}
+        for name, ratio in ratios.items() if BASELINE in seconds else ():
             speedups.setdefault((name, case.mode, case.dim), []).append(ratio)
         notes |= dict.fromkeys(f"{name}: {reason}" for name, reason in absent.items())
         cells = [f"{ratios[name]:.2f}" if name in ratios else "-" for name in others]
-        print(f"| {case} | {seconds[BASELINE] * 1e3:.3f} | {' | '.join(cells)} |", flush=True)
+        print(f"| {case} | {baseline * 1e3:.3f} | {' | '.join(cells)} |", flush=True)
     print()
     for (name, mode, dim), found in sorted(speedups.items()):
         mean = statistics.geometric_mean(found)
@@ -144,18 +169,20 @@ def report(chosen: list[Case], device: str) -> Iterator[dict]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="where to save every figure")
-    path = parser.parse_args().json
+    parser.add_argument("--host-time", action="store_true", help="time tiny calls instead")
+    options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "bench.gpu needs a GPU, and PyTorch finds none\n")
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     print(f"{machine['gpu']}, torch {machine['torch']}")
     records = []
-    for record in report(cases(), "cuda"):
+    for record in host_report("cuda") if options.host_time else report(cases(), "cuda"):
         records.append(record)
-        if path:  # After every case, in case time runs out.
-            path.write_text(json.dumps(machine | {"cases": records}, indent=1))
-    if any(WRONG in record["absent"].values() for record in records):
-        parser.exit(1, "a contender gave wrong results\n")
+        if options.json:  # After every case, in case time runs out.
+            options.json.write_text(json.dumps(machine | {"cases": records}, indent=1))
+    absences = {pair for record in records for pair in record["absent"].items()}
+    if faults := [f"{name}: {why}\n" for name, why in absences if why.startswith((WRONG, FAILED))]:
+        parser.exit(1, "".join(sorted(faults)))
 
 
 if __name__ == "__main__":
