@@ -5,11 +5,9 @@ from functools import wraps
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from sdpa._compat.import_hooks import when_imported
-from sdpa._compat.modes import is_tracing
 from sdpa._compat.operators import Operator
 from sdpa._compat.probes import optional
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sdpa import _C  # noqa: F401  (defines the schemas and the CPU kernels)
+from sdpa._compat.compiler import is_fake
 from sdpa._core.checks import DTYPES, LARGEST_BYTE
 from sdpa._ops.quantize import check_floating, quantize
 
@@ -60,7 +61,7 @@ class Append(NamedTuple):
         if self.k_scales is None:
             return False
         keys, values = self.k_cache, self.v_cache
-        offset, dim = values.data_ptr() - keys.data_ptr(), keys.shape[3]
+        offset, dim = _distance(keys, values), keys.shape[3]
         return (
             0 <= offset < dim
             and offset + values.shape[3] <= dim
@@ -68,6 +69,15 @@ class Append(NamedTuple):
             and keys.stride() == values.stride()
             and keys.stride(3) == 1
         )
+
+
+def _distance(first: Tensor, second: Tensor) -> int:
+    """In bytes. A tracer's tensors have no addresses, and give -1 unless they share a storage."""
+    if not is_fake(first):
+        return second.data_ptr() - first.data_ptr()
+    if first.untyped_storage() is not second.untyped_storage():
+        return -1
+    return int(second.storage_offset() - first.storage_offset()) * first.element_size()
 
 
 def rotary(
@@ -151,13 +161,15 @@ def append(call: Append) -> Tensor:
             pairs = _quantized(k_cache, k_scales, k)
             shared = [(v_scales, pairs[1][1])]
             pairs += shared if call.is_latent() else _quantized(v_cache, v_scales, v)
-        _write_where(wanted, entry.expand_as(slot), slot, *pairs)
+        _write_where(wanted, entry.long().expand_as(slot), slot, *pairs)
     return torch.where(good, end, BAD_LENGTH).int()
 
 
 def _quantized(cache: Tensor, scales: Tensor, new: Tensor) -> list[tuple[Tensor, Tensor]]:
     values, new_scales = quantize(new, cache.dtype)
-    return [(cache.view(torch.uint8), values.view(torch.uint8)), (scales, new_scales)]
+    if cache.is_floating_point():  # Few operators take float8.
+        cache, values = cache.view(torch.uint8), values.view(torch.uint8)
+    return [(cache, values), (scales, new_scales)]
 
 
 def _write_where(
@@ -203,7 +215,7 @@ def check_append(call: Append) -> None:
     elif call.rotary_cos is not call.rotary_sin:
         raise RuntimeError("rotary_cos and rotary_sin must be given together")
     if k_scales is not None and v_scales is not None:
-        is_shared = k_scales.numel() > 0 and k_scales.data_ptr() == v_scales.data_ptr()
+        is_shared = k_scales.numel() > 0 and _distance(k_scales, v_scales) == 0
         if is_shared and not call.is_latent():
             raise RuntimeError(
                 "k_scales and v_scales must be two tensors, unless v_cache is a view of k_cache"

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.functional import dropout
 
 from sdpa._compat.onnx import decompose_for_onnx
@@ -18,7 +16,7 @@ from sdpa._core.padded import padded, unpadded
 from sdpa._core.problem import Problem, accumulation_dtype
 from sdpa._core.softmax import Softmax, weight_of
 from sdpa._ops import cache
-from sdpa._ops.pair import PAIRS, OperatorPair
+from sdpa._ops.pair import PAIRS
 from sdpa._ops.quantize import QUANTIZE, quantize
 
 _LOWERED: dict[Operator, Callable[..., Any]] = {
