@@ -88,9 +88,10 @@ def quantized():
     sdpa.attention(query, values, values, key_scales=scales, value_scales=scales)
 
 
-def nested():
+def nested(layout):
     parts = [randn(length, 2, 8, dtype=BF16) for length in (3, 5)]
-    tensor = torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
+    tensor = torch.nested.nested_tensor(parts, layout=layout).transpose(1, 2)
+    tensor = tensor if layout == torch.jagged else tensor.contiguous()
     sdpa.attention(tensor, tensor, tensor)
 
 
@@ -98,7 +99,7 @@ USES = {
     "float16 and bfloat16": lambda: [dense(F16), dense(BF16)],
     "float32": lambda: dense(F32),
     "float64": lambda: dense(F64),
-    "Head dims above 256": lambda: dense(dim=264),
+    "Head dims above 256, with gradients": lambda: dense(dim=264),
     "Causal, either alignment": lambda: [
         dense(causal=True, align=align) for align in ("top_left", "bottom_right")
     ],
@@ -126,7 +127,8 @@ USES = {
     "Paged cache": lambda: cached(block_table=int32([1, 0])),
     "8-bit keys and values": quantized,
     "Gradients through pages": lambda: packed(2, 4, 2, 8, block_table=int32([1], [0])),
-    "Nested tensors": nested,
+    "Jagged nested tensors": lambda: nested(torch.jagged),
+    "Strided nested tensors": lambda: nested(torch.strided),
 }
 
 
