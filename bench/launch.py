@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -72,7 +73,7 @@ def cached_decode_step() -> Call:
     query, (key, value) = _empty(1, 1, _HEADS, _DIM), _empty(2, 1, 1, _KEY_HEADS, _DIM)
     caches, rotary = [*_empty(2, 4, _PAGE, _KEY_HEADS, _DIM)], [*_empty(2, 4 * _PAGE, _DIM // 2)]
     lengths, pages = torch.tensor([1000]).int(), torch.arange(4).int()[None]
-    arguments = query, *caches, key, value, *rotary, lengths
+    arguments: Any = query, *caches, key, value, *rotary, lengths
     return lambda: flash_attn_with_kvcache(*arguments, block_table=pages, causal=True)
 
 

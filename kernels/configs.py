@@ -5,7 +5,7 @@ it. None has been chosen by timing.
 """
 
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sdpa._core.gpu_facts import GpuFacts
 
@@ -128,15 +128,15 @@ def candidates(
     """The table's entry and its neighbours, for 16 bits. A tile that is `_TALL` stays so."""
     # A program owns a band of rows, and steps through the keys, or the other way round.
     band, step = ("keys", "rows") if kernel == "key_gradients" else ("rows", "keys")
-    entry = fixed._asdict()
+    entry: dict[str, Any] = fixed._asdict()
     # A longer step would give the tile that the table of sm_90 avoids.
     is_suspect = (gpu.capability, kernel) == (90, "key_gradients") and head_dim <= 32
     shapes = [fixed]
     if head_dim <= 128 and not is_suspect:
-        shapes.append(Config(**entry | {step: 2 * entry[step], "stages": min(fixed.stages, 2)}))
+        shapes.append(fixed._replace(**{step: 2 * entry[step]}, stages=min(fixed.stages, 2)))
     described = [each._replace(descriptors=True) for each in shapes]
     if fixed.warps == 8 and entry[band] not in (_TALL, SMALLEST.rows):
-        shapes.append(Config(**entry | {band: entry[band] // 2, "warps": 4}))
+        shapes.append(fixed._replace(**{band: entry[band] // 2}, warps=4))
     else:
         shapes.append(fixed._replace(stages=fixed.stages - 1 or 2))
     return (*shapes, *described) if takes_descriptors and gpu.capability >= 90 else (*shapes,)

@@ -22,7 +22,7 @@ def load_keys(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The key and value tiles of a query head. Triton 3.6 takes no descriptor inside `call`."""
     key_head, value_head = head // call.heads_per_key, head // call.heads_per_value
-    if key_descriptor is not None:
+    if key_descriptor is not None and value_descriptor is not None:
         key_tile = key_descriptor.load([sequence.key_batch, key_head, first_key, 0])
         value_tile = value_descriptor.load([sequence.key_batch, value_head, first_key, 0])
         key_tile = key_tile.reshape(KEYS, call.key.tile_width)

@@ -77,7 +77,9 @@ def tensors_in(output, name="output"):
         return {name: output} if output.is_floating_point() else {}
     items = output.items() if isinstance(output, Mapping) else ()
     items = enumerate(output) if isinstance(output, list | tuple) else items
-    parts = [tensors_in(each, f"{name}.{key}") for key, each in items if "attention" not in str(key)]
+    parts = [
+        tensors_in(each, f"{name}.{key}") for key, each in items if "attention" not in str(key)
+    ]
     return {name: tensor for part in parts for name, tensor in part.items()}
 
 
@@ -146,12 +148,15 @@ def compare(kind, model, default, outcome):
             with mock.patch.dict(AttentionInterface._global_mapping):
                 register(as_default=setup == AS_DEFAULT)
                 got = run(case, model, names)
-                if setup not in outcome.on_our_kernels and needs_our_kernels(case, model, names, got):
+                if setup not in outcome.on_our_kernels and needs_our_kernels(
+                    case, model, names, got
+                ):
                     outcome.on_our_kernels.add(setup)
             for name, each in stock.items():
                 if fault := difference(got, each):
                     outcome.faults.append(f"{case.func.__name__}, {setup} against {name}: {fault}")
-    if results: _temp_packed(kind, model, setups)  # TEMP
+    if results:
+        _temp_packed(kind, model, setups)  # TEMP
     return bool(results)
 
 
@@ -194,10 +199,12 @@ def outcome_of(kind):
 
 @pytest.mark.parametrize("kind", MODEL_TYPES)
 def test_stock_results(kind):
-    import time; t=time.time()  # TEMP
+    import time
+
+    t = time.time()  # TEMP
     with contained():
         outcome = outcome_of(kind)
-    print(kind, round(time.time()-t,1), outcome, file=open("/tmp/models_sweep.log", "a"))  # TEMP
+    print(kind, round(time.time() - t, 1), outcome, file=open("/tmp/models_sweep.log", "a"))  # TEMP
     if outcome.why_skipped:
         pytest.skip(f"stock transformers does not run a tiny one: {outcome.why_skipped[:200]}")
     assert not outcome.faults
@@ -220,17 +227,37 @@ def test_most_types_were_compared():
 @torch.no_grad()
 def _temp_packed(kind, model, setups):  # TEMP
     from transformers import DataCollatorWithFlattening
+
     docs = [torch.randint(4, 24, (n,)) for n in (7, 3, 9)]
-    b = DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": d} for d in docs]); del b["labels"]
+    b = DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": d} for d in docs])
+    del b["labels"]
     first = lambda o: {"o": next(iter(tensors_in(o).values()))}
     try:
         stock = run(lambda m: first(m(**b)), model, setups[AS_DEFAULT])
-        alone = run(lambda m: {"o": torch.cat([first(m(input_ids=d[None], position_ids=torch.arange(len(d))[None]))["o"] for d in docs], 1)}, model, setups[AS_DEFAULT])
+        alone = run(
+            lambda m: {
+                "o": torch.cat(
+                    [
+                        first(m(input_ids=d[None], position_ids=torch.arange(len(d))[None]))["o"]
+                        for d in docs
+                    ],
+                    1,
+                )
+            },
+            model,
+            setups[AS_DEFAULT],
+        )
     except Exception:
         return
     try:
         got = run(lambda m: first(m(**b)), model, setups[FUSED])
-        r = "alone" if not difference(got, alone) else "stock" if not difference(got, stock) else "neither"
+        r = (
+            "alone"
+            if not difference(got, alone)
+            else "stock"
+            if not difference(got, stock)
+            else "neither"
+        )
     except Exception as e:
         r = "CRASH " + repr(e)[:200]
     print(kind, r, file=open("/tmp/models_packed.log", "a"))

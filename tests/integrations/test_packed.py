@@ -57,7 +57,9 @@ def test_the_default_trains(as_default, kind, options, use_cache):
 
 
 @pytest.mark.parametrize("implementation", [FUSED, "sdpa"])
-@pytest.mark.parametrize(("kind", "options"), [("bert", {}), ("modernbert", {"local_attention": 6})])
+@pytest.mark.parametrize(
+    ("kind", "options"), [("bert", {}), ("modernbert", {"local_attention": 6})]
+)
 def test_encoders_train(as_default, implementation, kind, options):
     as_default()
     assert_like_each_alone(tiny(kind, AutoModel, implementation, **options), flattened())

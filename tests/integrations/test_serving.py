@@ -23,7 +23,6 @@ from tests.support.tiny_models import (
 )
 
 
-
 class RoundingCache(DynamicCache):
     """Holds in float32 what an 8-bit cache stands for."""
 

@@ -177,7 +177,10 @@ def possible_inputs(model):
         "pixel_values": [(2, channels, *sides), video],
         "pixel_values_videos": [video],
         "input_values": [(2, 4000), (2, 1, 4000), (2, 1024, MEL_BINS)],
-        "input_features": [*((2, 64, bins) for bins in (MEL_BINS, 80, 128, 160)), (2, MEL_BINS, 64)],
+        "input_features": [
+            *((2, 64, bins) for bins in (MEL_BINS, 80, 128, 160)),
+            (2, MEL_BINS, 64),
+        ],
     }
     with_text, without = [], []
     for name in (each for each in shapes if each in takes):

@@ -61,7 +61,7 @@ def fused_attention(
         dropout_p=dropout,
         return_lse=sinks is not None,
     )
-    return _rows_first(out if sinks is None else _with_sink_per_row(*out, sinks)), None
+    return _rows_first(out if sinks is None else _with_sink_per_row(out, sinks)), None
 
 
 def default_attention(
@@ -125,8 +125,9 @@ def _rows_first(out: Tensor) -> Tensor:
     return out.transpose(1, 2).contiguous()
 
 
-def _with_sink_per_row(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+def _with_sink_per_row(results: tuple[Tensor, Tensor], sinks: Tensor) -> Tensor:
     """A `(batch, heads, rows, 1)` logit in the denominator leaves the keys this share."""
+    out, lse = results
     if sinks.shape != (shape := (*lse.shape, 1)):
         raise RuntimeError(f"sinks must have shape {shape}, got {tuple(sinks.shape)}")
     return (out * torch.sigmoid(lse.unsqueeze(3) - sinks)).to(out.dtype)

@@ -36,7 +36,9 @@ class WindowMask(OnDemand):
     dense: Tensor | None  # Once built it may be edited, so it replaces the three above.
     _build: Callable[[], Tensor]
 
-    def __new__(cls, window: Window, padding: Tensor | None, offsets: Tensor | None, request: dict[str, Any]) -> Any:
+    def __new__(
+        cls, window: Window, padding: Tensor | None, offsets: Tensor | None, request: dict[str, Any]
+    ) -> Any:
         shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
         mask = make_wrapper(cls, shape, dtype=request["dtype"], device=request["device"])
         mask.window, mask.padding, mask.offsets, mask.dense = window, padding, offsets, None
@@ -65,7 +67,8 @@ class WindowMask(OnDemand):
 def make_mask(**request: Any) -> Tensor | None:
     """What `AttentionMaskInterface` calls. The result always means what eager's mask does."""
     if needs_boolean_mask(request.get("config")):
-        return masking_utils.sdpa_mask(**request | {"allow_is_causal_skip": False})
+        request["allow_is_causal_skip"] = False
+        return masking_utils.sdpa_mask(**request)
     if _is_traced(request):
         if request.get("attention_mask") is not None:
             request["allow_is_bidirectional_skip"] = False  # That would read the padding.

@@ -35,7 +35,9 @@ def packing_of(query: Tensor, key: Tensor, others: dict[str, Any], causal: bool)
         fit = (rows[-1] == keys[-1]) & (rows[-1] <= row_count)
     else:
         fit = (rows[-1] == row_count) & (keys[-1] == key_count)
-    return Packing(pad(rows * fit, (0, 1), value=row_count), pad(keys * fit, (0, 1), value=key_count))
+    return Packing(
+        pad(rows * fit, (0, 1), value=row_count), pad(keys * fit, (0, 1), value=key_count)
+    )
 
 
 def split_further(packing: Packing | None, offsets: Tensor) -> Packing:
