@@ -58,7 +58,7 @@ def stub_driver() -> Iterator[None]:
         driver.get_current_stream = lambda device: 0
         driver.get_device_capability = lambda device: divmod(GPU.capability, 10)
         triton.runtime.driver.set_active(driver)
-        trusted = {"gpus": _StubGpus(), "faults": {torch.device("cpu"): None}}
+        trusted: dict[str, Any] = {"gpus": _StubGpus(), "faults": {torch.device("cpu"): None}}
         with (
             mock.patch.multiple(TRITON, **trusted),
             mock.patch.multiple(TRITON_CACHE, **trusted),

@@ -155,8 +155,6 @@ def compare(kind, model, default, outcome):
             for name, each in stock.items():
                 if fault := difference(got, each):
                     outcome.faults.append(f"{case.func.__name__}, {setup} against {name}: {fault}")
-    if results:
-        _temp_packed(kind, model, setups)  # TEMP
     return bool(results)
 
 
@@ -199,12 +197,8 @@ def outcome_of(kind):
 
 @pytest.mark.parametrize("kind", MODEL_TYPES)
 def test_stock_results(kind):
-    import time
-
-    t = time.time()  # TEMP
     with contained():
         outcome = outcome_of(kind)
-    print(kind, round(time.time() - t, 1), outcome, file=open("/tmp/models_sweep.log", "a"))  # TEMP
     if outcome.why_skipped:
         pytest.skip(f"stock transformers does not run a tiny one: {outcome.why_skipped[:200]}")
     assert not outcome.faults
@@ -222,42 +216,3 @@ def test_most_types_were_compared():
     }
     floors = {"compared": 450, "generated": 150, FUSED: 370, AS_DEFAULT: 340}
     assert all(counts[name] >= floor for name, floor in floors.items()), counts
-
-
-@torch.no_grad()
-def _temp_packed(kind, model, setups):  # TEMP
-    from transformers import DataCollatorWithFlattening
-
-    docs = [torch.randint(4, 24, (n,)) for n in (7, 3, 9)]
-    b = DataCollatorWithFlattening(return_flash_attn_kwargs=True)([{"input_ids": d} for d in docs])
-    del b["labels"]
-    first = lambda o: {"o": next(iter(tensors_in(o).values()))}
-    try:
-        stock = run(lambda m: first(m(**b)), model, setups[AS_DEFAULT])
-        alone = run(
-            lambda m: {
-                "o": torch.cat(
-                    [
-                        first(m(input_ids=d[None], position_ids=torch.arange(len(d))[None]))["o"]
-                        for d in docs
-                    ],
-                    1,
-                )
-            },
-            model,
-            setups[AS_DEFAULT],
-        )
-    except Exception:
-        return
-    try:
-        got = run(lambda m: first(m(**b)), model, setups[FUSED])
-        r = (
-            "alone"
-            if not difference(got, alone)
-            else "stock"
-            if not difference(got, stock)
-            else "neither"
-        )
-    except Exception as e:
-        r = "CRASH " + repr(e)[:200]
-    print(kind, r, file=open("/tmp/models_packed.log", "a"))
