@@ -10,7 +10,6 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import triton
@@ -71,10 +70,12 @@ def masked_decode() -> Call:
 def cached_decode_step() -> Call:
     """With an append, rotary embedding and pages."""
     query, (key, value) = _empty(1, 1, _HEADS, _DIM), _empty(2, 1, 1, _KEY_HEADS, _DIM)
-    caches, rotary = [*_empty(2, 4, _PAGE, _KEY_HEADS, _DIM)], [*_empty(2, 4 * _PAGE, _DIM // 2)]
+    k_cache, v_cache = _empty(2, 4, _PAGE, _KEY_HEADS, _DIM)
+    cos, sin = _empty(2, 4 * _PAGE, _DIM // 2)
     lengths, pages = torch.tensor([1000]).int(), torch.arange(4).int()[None]
-    arguments: Any = query, *caches, key, value, *rotary, lengths
-    return lambda: flash_attn_with_kvcache(*arguments, block_table=pages, causal=True)
+    return lambda: flash_attn_with_kvcache(
+        query, k_cache, v_cache, key, value, cos, sin, lengths, block_table=pages, causal=True
+    )
 
 
 CALLS = {
