@@ -24,7 +24,7 @@ never_recompiling = partial(torch._dynamo.config.patch, error_on_recompile=True)
 
 
 def test_the_list_of_functions_is_complete(monkeypatch):
-    public = [(flash_attn, name) for name in flash_attn.__all__]
+    public = [(flash_attn, name) for name in flash_attn.__all__ if name != "install_alias"]
     public += [(sdpa, name) for name in ("attention", "merge", "scaled_dot_product_attention")]
     called = set()
 

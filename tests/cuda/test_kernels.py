@@ -149,6 +149,8 @@ def test_a_bad_table_value_gives_nan_to_its_sequence_alone(fault, rows, num_spli
     batch = lay_out(random.Random(0), [rows, rows], [30, 150], layout, F16)
     # The window leaves most keys unread, and the sequence must be NaN all the same.
     arguments = batch.arguments | {"num_splits": num_splits, "window_right": 0}
+    # A page counts only if some row sees it. Most rows do not see the last one.
+    arguments["bottom_right"] = name == "block_table"
     wrt = QKV if rows > 2 and batch.is_differentiable() else ()
     table, upstream = arguments[name], randn(*arguments["query"].shape, dtype=F16)
 
