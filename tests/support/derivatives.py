@@ -29,17 +29,17 @@ def derive(function, modes):
         return function
     inner = derive(function, modes[:-1])
 
-    def along(models, inputs):
-        first = inputs[0].flatten()[0].nan_to_num(0)
-        one = 1 + (first - first.detach())
-        seeds = enumerate(models, 10 * len(modes))
-        return tuple(direction(each, seed) * one.to(each.dtype) for seed, each in seeds)
+    def along(tensors):
+        # Element by element: a factor shared by all would get a sum that cancels in 16 bits.
+        ones = [1 + (each - each.detach()) for each in (x.nan_to_num(0) for x in tensors)]
+        seeds = enumerate(ones, 10 * len(modes))
+        return tuple(direction(each, seed) * each for seed, each in seeds)
 
     def derived(*inputs):
         if modes[-1] == "f":
-            return func.jvp(inner, inputs, along(inputs, inputs))[1]
+            return func.jvp(inner, inputs, along(inputs))[1]
         results, pull_back = func.vjp(inner, *inputs)
-        return pull_back(along(results, inputs))
+        return pull_back(along(results))
 
     return derived
 
