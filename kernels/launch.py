@@ -15,7 +15,7 @@ from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.layout import empty_in_order_of, strides_in_order_of
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
-from sdpa._kernels import configs, tuning, variants
+from sdpa._kernels import configs, repeats, tuning, variants
 from sdpa._kernels.backward import key_gradients, query_gradients
 from sdpa._kernels.call import Call, Gradients, Results, View
 from sdpa._kernels.capture_gradients import CaptureGradients
@@ -39,6 +39,7 @@ from sdpa._kernels.mask_gradient import MaskGradient
 from sdpa._kernels.sequences import PLACE_SIZE, locate_sequences
 from sdpa._kernels.tangent import tangent
 from sdpa._kernels.tile_lists import list_tiles
+from sdpa._kernels.variants import Launch
 from sdpa._ops.checks import Programs
 
 _MOST_SPLITS = 64
@@ -59,19 +60,24 @@ def forward(problem: Problem, programs: Programs, gpu: GpuFacts) -> tuple[Tensor
 
 def output_alone(problem: Problem, programs: Programs, gpu: GpuFacts) -> Tensor:
     out = _new_output(problem)
-    _attend(problem, programs, gpu, Results(matrices(out), None, None))
+    layout = repeats.layout_of(problem, out) if most_rows(problem) > MOST_DECODE_ROWS else None
+    if not repeats.repeat(layout, problem, out):
+        launch = _attend(problem, programs, gpu, Results(matrices(out), None, None))
+        if layout is not None and launch is not None:
+            repeats.remember(layout, launch)
     return out
 
 
-def _attend(problem: Problem, programs: Programs, gpu: GpuFacts, results: Results) -> None:
+def _attend(problem: Problem, programs: Programs, gpu: GpuFacts, results: Results) -> Launch | None:
+    """Returns the launch of the prefill kernel, if that is the one that it takes."""
     if _has_no_rows(problem):
-        return
+        return None
     call = describe(problem, programs, _locate(problem, by_row=results[:3], by_key=()), gpu)
     has_few_rows = most_rows(problem) <= MOST_DECODE_ROWS and not problem.for_backward
     if has_few_rows or _tile_width(call) > HEAD_DIMS[-1]:
         _in_tiles(decode, problem, gpu, call, partial(_decode, problem, gpu, call, results))
-    else:
-        _in_tiles(prefill, problem, gpu, call, partial(_prefill, problem, call, results))
+        return None
+    return _in_tiles(prefill, problem, gpu, call, partial(_prefill, problem, call, results))
 
 
 def tangents_of_results(
@@ -200,11 +206,11 @@ def backward(
     )
 
 
-def _prefill(problem: Problem, call: Call, results: Results, config: Config) -> None:
+def _prefill(problem: Problem, call: Call, results: Results, config: Config) -> Launch:
     mends_rounding = problem.for_backward and problem.query.dtype != torch.float32
     adds_remainders = mends_rounding and _has_gradients_that_cancel(problem)
     sums_rounded = mends_rounding and not adds_remainders
-    _by_rows(
+    return _by_rows(
         prefill, problem, call, (results,), config,
         SUMS_ROUNDED=sums_rounded, ADDS_REMAINDERS=adds_remainders,
     )  # fmt: skip
@@ -284,10 +290,10 @@ def _by_rows(
     arguments: tuple[Any, ...],
     config: Config,
     **constants: Any,
-) -> None:
+) -> Launch:
     """Launches a program for each tile of each head's rows."""
     tiles, heads = _cdiv(most_rows(problem), config.rows), count_sequences(problem) * call.heads
-    _launch(kernel, problem, call, arguments, config, tiles, heads, **constants)
+    return _launch(kernel, problem, call, arguments, config, tiles, heads, **constants)
 
 
 def _launch(
@@ -299,7 +305,7 @@ def _launch(
     tiles: int,
     programs_per_tile: int,
     **constants: Any,
-) -> None:
+) -> Launch:
     programs = tiles * programs_per_tile
     if programs > _MOST_PROGRAMS:
         raise RuntimeError(
@@ -308,7 +314,7 @@ def _launch(
         )
     group, by_key = constants.get("GROUP", 1), kernel is key_gradients
     tile_lists = list_tiles(problem, call, config, tiles, group, by_key)
-    variants.launch(
+    return variants.launch(
         kernel,
         programs,
         call if tile_lists is None else call._replace(tile_lists=tile_lists),

@@ -8,7 +8,7 @@ made from the kinds alone, so it can assume nothing else.
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -27,6 +27,15 @@ COMPILER_OPTIONS = {"enable_fp_fusion": False}
 _variants: dict[tuple[Any, ...], CompiledKernel] = {}
 
 
+class Launch(NamedTuple):
+    variant: CompiledKernel
+    programs: int
+    arguments: tuple[Any, ...]
+
+    def run(self) -> None:
+        self.variant[self.programs, 1, 1](*self.arguments)
+
+
 def launch(
     kernel: triton.JITFunction,
     programs: int,
@@ -34,7 +43,7 @@ def launch(
     num_warps: int = 4,
     num_stages: int | None = None,
     **constants: Any,
-) -> None:
+) -> Launch:
     """`constants` are the kernel's `tl.constexpr` parameters, which come last."""
     device, kinds = driver.active.get_current_device(), _kinds(arguments)
     key = kernel.fn, device, kinds, num_warps, num_stages, *constants.items()
@@ -44,7 +53,9 @@ def launch(
         variant = _variants[key] = kernel.warmup(
             *_stand_in(kinds), grid=(1,), **constants, **options
         )
-    variant[programs, 1, 1](*arguments, *constants.values())
+    launched = Launch(variant, programs, (*arguments, *constants.values()))
+    launched.run()
+    return launched
 
 
 @cache

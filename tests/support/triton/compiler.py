@@ -18,7 +18,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import jit
 
 from sdpa._backends.triton import TRITON
-from sdpa._kernels import variants
+from sdpa._kernels import repeats, variants
 from tests.support.imagined_gpu import imagined_gpu
 
 
@@ -48,6 +48,7 @@ def compiled_for(gpu):
         imagined_gpu(TRITON, gpu),
         mock.patch.object(jit, "driver", driver),
         mock.patch.object(variants, "driver", driver),
+        mock.patch.object(repeats, "remember"),
         mock.patch.object(CompiledKernel, "__getitem__", record),
     ):
         yield kernels

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.compiler import CompiledKernel
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -19,7 +20,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import sdpa
 from bench import launch
 from bench.stub_driver import stub_driver, watching
-from sdpa._kernels import configs
+from sdpa._kernels import configs, repeats
+from sdpa._kernels import launch as kernels
+from sdpa._kernels.variants import Launch
 from tests.support.compare import F16, leaf, randn
 from tests.support.inputs import LAYOUTS, qkv
 from tests.support.triton.candidates import candidate
@@ -93,6 +96,44 @@ def inference():
     unaligned = torch.empty(key.numel() + 1, dtype=F16)[1:].view_as(key)
     sdpa.attention(query, unaligned, value, causal=True)
     launch.cached_decode_step()()
+    check_repeats(query, key, value)
+
+
+def check_repeats(*first):
+    """A launch that is repeated gets what a fresh one would, and keeps no tensor alive."""
+    query, key, value = [each.clone() for each in first]
+    out = torch.empty_like(query)
+
+    def sent(*inputs, **options):
+        launches = []
+        with (
+            mock.patch.object(kernels, "_new_output", return_value=out),
+            mock.patch.object(Launch, "run", lambda each: launches.append(identity(each))),
+            mock.patch.object(kernels, "describe", wraps=kernels.describe) as describe,
+        ):
+            sdpa.attention(*inputs, **{"causal": True, "scale": 2} | options)
+        return launches, describe.called
+
+    def identity(argument):
+        if isinstance(argument, tuple):
+            return tuple(map(identity, argument))
+        return argument.data_ptr() if isinstance(argument, torch.Tensor) else unwrapped(argument)
+
+    others = [
+        ((query, key, value), {}),
+        ((query, key, value), {"scale": 0.5}),
+        ((query, key, value), {"window": (3, 0)}),
+        ((query, key[:, :, 1:], value[:, :, 1:]), {}),
+        ((query, key[:, :1], value[:, :1]), {}),
+        ((query, key, value.transpose(1, 2).contiguous().transpose(1, 2)), {}),
+    ]
+    for index, (inputs, options) in enumerate(others):
+        got, is_described = sent(*inputs, **options)
+        with mock.patch.dict(repeats._launches, clear=True):
+            assert sent(*inputs, **options) == (got, True), index
+        assert is_described == (index > 0), index
+    sdpa.attention(query, key, value, causal=True, scale=2)
+    assert not any(map(torch.is_tensor, tree_leaves(repeats._launches)))
 
 
 def everything_else():
