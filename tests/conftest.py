@@ -1,5 +1,6 @@
 """Fixtures and settings shared by every test."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -10,7 +11,10 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from gen.variants.cpu import ISAS  # noqa: E402
 from tests.support import machine  # noqa: E402
+
+BFLOAT16_ISAS = [isa.name for isa in ISAS if isa.base]
 
 # Derandomised, so that a failure repeats. `make test-full` passes --hypothesis-profile=full.
 settings.register_profile(
@@ -27,6 +31,22 @@ settings.load_profile("seeded")
 
 # Keeps idle OpenMP workers in the tests' subprocesses from spinning.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Otherwise each subprocess would compile the library's Python anew,
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# and Inductor would build and load a probe for each instruction set that the CPU lists.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# Collecting makes millions of objects that last, and the garbage collector would keep walking them.
+gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings report what is never collected as leaks.
 
 
 def pytest_generate_tests(metafunc):
@@ -34,9 +54,18 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("isa", machine.cpu_isas(), indirect=True)
 
 
-@pytest.hookimpl(tryfirst=True)  # Before xdist reads the marks.
+def repeats_another_isa(item):
+    """Those that only add bfloat16 products run the kernels of their base in other dtypes."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    isa = parameters.get("isa") or str(parameters.get("backend")).removeprefix("cpu-")
+    return isa in BFLOAT16_ISAS and parameters.get("dtype", torch.bfloat16) != torch.bfloat16
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist and `-m` read the marks.
 def pytest_collection_modifyitems(config, items):
-    """In a parallel run, tests that share builds or a pool of ranks stay in one process."""
+    for item in filter(repeats_another_isa, items):
+        item.add_marker(pytest.mark.slow)
+    # In a parallel run, tests that share builds or a pool of ranks stay in one process.
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             if (folder := item.path.parent.name) in ("cpu_standalone", "distributed", "packaging"):

@@ -12,17 +12,22 @@ from tests.support import machine
 from tests.support.cpu_driver import builds
 from tests.support.cpu_driver.builds import MODELS, Driver, build_program, need, on_x86, output_of
 
+# With the real instructions at hand, the conformance suite runs the same kernels on them.
+slow_with_amx = pytest.mark.slow if "amx" in machine.cpu_isas() else lambda test: test
+
 
 @pytest.fixture(scope="module")
 def driver():
     return Driver("models", MODELS, (BFLOAT16,), flags=("-Og",)).build()
 
 
+@slow_with_amx
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
 def test_kernels_on_the_model(driver, model):
     driver.check(model.name, problems=200, most_work=2e7)
 
 
+@slow_with_amx
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
 @pytest.mark.parametrize("value_mean", [8, 64])
 @pytest.mark.parametrize(("window_left", "dropout_p"), [(200, 0), (3, 0), (200, 0.01), (3, 0.3)])

@@ -21,7 +21,7 @@ from tests.support.cuda_builds import ROOT, TOOLKIT, cached_build, needs_toolkit
 pytestmark = needs_toolkit
 
 ARCHITECTURES = Architectures((80, 90))
-SELECTIONS = {"some": Selection((FLOAT16,), (64, 128)), "all": Selection()}
+SELECTIONS = {"some": Selection((FLOAT16,), (128,)), "all": Selection()}
 PARTS = ["some", pytest.param("all", marks=pytest.mark.slow)]
 
 

@@ -52,9 +52,8 @@ def checkpointed(function):
 @pytest.mark.parametrize(
     ("form", "ranks"),
     [
-        *[("ring_attention", ranks) for ranks in (2, 3, 4)],
-        *[(form, 3) for form in FORMS[1:]],
-        *[pytest.param(form, n, marks=pytest.mark.slow) for form in FORMS[1:] for n in (2, 4)],
+        *[(form, 3) for form in FORMS],
+        *[pytest.param(form, n, marks=pytest.mark.slow) for form in FORMS for n in (2, 4)],
     ],
 )
 def test_a_checkpointed_form_equals_one_process(ranks, form):
