@@ -4,6 +4,7 @@ torch needs many of them itself, so they are hidden from the probes and not dele
 goes round the probes is a test of its own. Prints what each feature did, as JSON.
 """
 
+import gc
 import json
 import multiprocessing
 import pkgutil
@@ -48,6 +49,7 @@ def run_without(hidden):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    gc.freeze()  # Or each fork would walk all of torch, and copy its pages.
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         paths, errors = pool.apply(run_without, (None,))
         assert not errors, errors
