@@ -83,6 +83,7 @@ class Products<BFloat16> {
   void pack(Keys& to, const KeyRows& from, int64_t /* rows */) {
     const int64_t gap = from.keys.begin % 2, keys = gap + from.keys.size();
     to.first_key = from.keys.begin - gap;
+    if (holds_whole_vectors_of_pairs(from)) return pair_without_widening(to, from, gap);
     if (to.row_major.data) {
       pack_keys(widened(to.dim), from);
       pair_columns(to.row_major.from(gap), widened(to.dim), keys - gap, to.dim, pairs_in(to.dim));
@@ -154,6 +155,40 @@ class Products<BFloat16> {
  private:
   Matrix<float> widened(int64_t columns) const {
     return {widened_.data, round_up(columns, kWidth)};
+  }
+
+  static bool holds_whole_vectors_of_pairs(const KeyRows& from) {
+    return !from.scales && from.tensor.column_stride == 1 && from.columns % (2 * kWidth) == 0;
+  }
+
+  // Beside AMX's products, the way through float32 would take most of a call with few rows.
+  static void pair_without_widening(Keys& to, const KeyRows& from, int64_t gap) {
+    const int64_t keys = gap + from.keys.size(), dim = to.dim;
+    const BFloat16* lines[kKeyTile + 4 * kWidth] = {};  // Null stands for zeros.
+    from.for_each_run([&](const TensorRows& run, int64_t place) {
+      const Matrix<BFloat16> source = run.as<BFloat16>();
+      for (int64_t row = 0; row < run.rows.size(); ++row) lines[gap + place + row] = source[row];
+    });
+    for (int64_t key = gap; to.row_major.data && key < keys; ++key) {
+      for (int64_t d = 0; d < dim; d += 2 * kWidth) {
+        __builtin_memcpy(to.row_major[key] + d / 2, lines[key] + d, kVectorBytes);
+      }
+    }
+    for (int64_t pair = 0; to.transposed.data && pair < Keys::padded_pairs(keys); pair += kWidth) {
+      for (int64_t d = 0; d < dim; d += kWidth) {
+        const auto widen = [&](int64_t key) SDPA_INLINED {
+          return lines[key] ? (Vector<Pair>)load_as<float>(lines[key] + d) : Vector<Pair>{};
+        };
+        Vector<float> square[kWidth];
+        SDPA_UNROLL for (int i = 0; i < kWidth; ++i) {
+          square[i] = (Vector<float>)(widen(2 * (pair + i)) >> 16 | widen(2 * (pair + i) + 1));
+        }
+        transpose(square);
+        SDPA_UNROLL for (int i = 0; i < kWidth; ++i) {
+          store(to.transposed[d + i] + pair, (Vector<Pair>)square[i]);
+        }
+      }
+    }
   }
 
   // Pairs each even row with the next. The rows of `from` stand at `places`, with zeros around
