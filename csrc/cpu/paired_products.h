@@ -24,6 +24,12 @@ class Products<BFloat16> {
     return round_up(ceil_div(depth, 2), PairMultiplier::kDepthStep);
   }
 
+  // AMX loads many steps of the depth at once, walking down a column of cache lines.
+  static Buffer<Pair> operand(int64_t rows, int64_t pairs) {
+    if (PairMultiplier::kDepthStep == 1) return Buffer<Pair>(rows, pairs);
+    return Buffer<Pair>::for_column_walks(rows, pairs);
+  }
+
   static Vector<float> first_of(Vector<Pair> pairs) { return (Vector<float>)(pairs << 16); }
   static Vector<float> second_of(Vector<Pair> pairs) { return (Vector<float>)(pairs & 0xFFFF0000); }
 
@@ -35,8 +41,8 @@ class Products<BFloat16> {
   struct Rows {
     Rows(int64_t dim, Uses uses)
         : dim(dim),
-          transposed(pairs_in(dim), kQueryTile),
-          row_major(uses.sum ? pairs_in(kQueryTile) : 0, dim) {}
+          transposed(operand(pairs_in(dim), kQueryTile)),
+          row_major(operand(uses.sum ? pairs_in(kQueryTile) : 0, dim)) {}
 
     Vector<float> column(int64_t d, int64_t lane) const {
       const Vector<Pair> pairs = load(transposed[d / 2] + lane);
@@ -51,7 +57,7 @@ class Products<BFloat16> {
   struct Keys {
     Keys(int64_t capacity, int64_t dim, Uses uses)
         : dim(dim),
-          row_major(uses.dot ? capacity + kSpareRows : 0, pairs_in(dim)),
+          row_major(operand(uses.dot ? capacity + kSpareRows : 0, pairs_in(dim))),
           transposed(uses.sum ? dim + kSpareRows : 0, padded_pairs(capacity)) {}
 
     // A patch may start at any pair, and its padding reaches up to a depth step further.
@@ -66,7 +72,7 @@ class Products<BFloat16> {
   explicit Products(const ForwardParams& params)
       : widened_(1,
                  (kKeyTile + kWidth) * round_up(larger(params.key_dim, params.value_dim), kWidth)),
-        weights_(kKeyTile + kSpareRows + 1, kQueryTile) {}
+        weights_(operand(kKeyTile + kSpareRows + 1, kQueryTile)) {}
 
   void pack(Rows& to, const TensorRows& from, float scale = 1) {
     const int64_t rows = from.rows.size();

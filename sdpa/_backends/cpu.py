@@ -42,10 +42,10 @@ class CpuBackend(KernelBackend):
 
 
 def dtypes_left_to_torch() -> tuple[torch.dtype, ...]:
-    """Those that PyTorch multiplies with AMX, where our kernels have not been measured."""
+    """Those that PyTorch multiplies with AMX, and our kernels with vectors."""
     if os.environ.get("SDPA_CPU_ISA") or "amx" not in _C.cpu_isas():
         return ()
-    return (torch.bfloat16, torch.float16) if has_float16_tiles() else (torch.bfloat16,)
+    return (torch.float16,) if has_float16_tiles() else ()
 
 
 def select_isa() -> None:

@@ -40,8 +40,8 @@ def test_only_a_cpu_without_a_fast_path_is_warned(monkeypatch, available, count)
     "isas, float16_tiles, variable, want",
     [
         (["avx512bf16", "avx512"], False, "", ()),
-        (["amx", "avx512"], False, "", (torch.bfloat16,)),
-        (["amx", "avx512"], True, "", (torch.bfloat16, torch.float16)),
+        (["amx", "avx512"], False, "", ()),
+        (["amx", "avx512"], True, "", (torch.float16,)),
         (["amx", "avx512"], True, "amx", ()),
     ],
 )
@@ -53,9 +53,9 @@ def test_which_dtypes_are_left_to_torch(monkeypatch, isas, float16_tiles, variab
     assert dtypes_left_to_torch() == want
 
 
-def test_with_amx_pytorch_keeps_only_what_it_fuses(monkeypatch):
-    monkeypatch.setattr(CPU, "left_to_torch", (torch.bfloat16,))
-    q, k, v = torch.randn(3, 1, 2, 70, 16, dtype=torch.bfloat16)
+def test_with_amx_fp16_pytorch_keeps_only_what_it_fuses(monkeypatch):
+    monkeypatch.setattr(CPU, "left_to_torch", (torch.float16,))
+    q, k, v = torch.randn(3, 1, 2, 70, 16, dtype=torch.float16)
 
     def backend(*inputs, **options):
         return sdpa.explain(*inputs, **options).backend
