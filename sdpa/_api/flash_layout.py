@@ -1,6 +1,7 @@
 """From flash-attn's layouts and conventions to a `Problem`, and back."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -9,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sdpa._compat.modes import may_have_tangents
 from sdpa._core.checks import LARGEST_BYTE, check_scales
 from sdpa._core.host import may_read
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem, Result
 from sdpa._core.symbolic import surely
+from sdpa._core.transforms import has_tangent
 from sdpa._dispatch.plan import attend
 
 DENSE = ("batch", "length", "heads", "dim")
@@ -26,8 +29,16 @@ _BOXES = (*_ARRAYS, np.generic)
 
 def unboxed(option: Any) -> Any:
     """flash-attn takes a tensor or a NumPy value of one element for any number or flag."""
-    is_boxed = isinstance(option, _BOXES) and math.prod(option.shape) == 1
-    return option.item() if is_boxed else option
+    if not (isinstance(option, _BOXES) and math.prod(option.shape) == 1):
+        return option
+    is_learned = isinstance(option, Tensor) and option.requires_grad and torch.is_grad_enabled()
+    if is_learned or (may_have_tangents() and has_tangent([option])):
+        warnings.warn(
+            "A number that is given as a tensor gets no derivative. "
+            "To learn softmax_scale, multiply q by it instead.",
+            stacklevel=2,
+        )
+    return option.item()
 
 
 def check_layout(layout: tuple[str | int, ...], **tensors: object) -> None:

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from sdpa._core.version import VERSION
+
 _ALIAS, _PACKAGE = "flash_attn", "sdpa.flash_attn"
 _PARTS = ("bert_padding", "flash_attn_interface", "layers", "layers.rotary")
 _FOLDER = Path(__file__).parent
@@ -67,7 +69,8 @@ class _Provider(metadata.Distribution):
     """
 
     def read_text(self, filename: str) -> str | None:
-        return {"METADATA": "Name: sdpa\n", "top_level.txt": f"{_ALIAS}\n"}.get(filename)
+        fields = f"Metadata-Version: 2.1\nName: sdpa\nVersion: {VERSION}\n"
+        return {"METADATA": fields, "top_level.txt": f"{_ALIAS}\n"}.get(filename)
 
     def locate_file(self, path: Any) -> Any:
         return _FOLDER.parents[1] / path

@@ -16,10 +16,11 @@ from sdpa._api.flash_layout import (
     set_scoring,
     unboxed,
 )
+from sdpa._compat.modes import may_have_tangents
 from sdpa._core.autocast import without_autocast
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
-from sdpa._core.transforms import refuse_derivatives_of_bytes
+from sdpa._core.transforms import has_tangent, refuse_derivatives_of_bytes
 from sdpa._dispatch.plan import plan
 from sdpa._ops.cache import APPEND, QUANTIZED_APPEND, ROTARY
 
@@ -70,6 +71,8 @@ def flash_attn_with_kvcache(
     batch, num_splits = q.shape[0], unboxed(num_splits)
     rotary_interleaved = bool(rotary_interleaved)
     if isinstance(cache_seqlens, INTEGERS):
+        if not torch.compiler.is_compiling() and not -_FARTHEST <= cache_seqlens < _FARTHEST:
+            raise RuntimeError(f"cache_seqlens must fit an int32, got {cache_seqlens}")
         cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int32)
     check_indices(
         (batch,),
@@ -80,6 +83,13 @@ def flash_attn_with_kvcache(
     )
     check_indices((batch, "pages per sequence"), q, block_table=block_table)
     _check_new_tokens(batch, k, v, rotary_cos, rotary_sin, cache_seqlens)
+    if k is not None and may_have_tangents():
+        rotated = () if rotary_cos is None else (q, rotary_cos, rotary_sin)
+        if has_tangent((k, v, k_cache, v_cache, *rotated)):
+            raise RuntimeError(
+                "appending to a cache and its rotary embedding have no tangent: "
+                "use flash_attn_func and apply_rotary_emb"
+            )
     if cache_batch_idx is not None and block_table is not None:
         raise RuntimeError("cache_batch_idx must be None when block_table is given")
     if not (isinstance(num_splits, INTEGERS) and 0 <= num_splits < 2**31):

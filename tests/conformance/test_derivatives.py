@@ -12,7 +12,7 @@ import sdpa
 from sdpa._core.problem import Problem
 from sdpa._dispatch.plan import attend
 from tests.support import oracle
-from tests.support.compare import F32, F64, accumulation_dtype, assert_close, randn
+from tests.support.compare import BF16, F16, F32, F64, accumulation_dtype, assert_close, randn
 from tests.support.conformance.checks import QKV, next_dropout_keep
 from tests.support.conformance.problems import problems
 from tests.support.conformance.sequences import HEADS, lay_out, oracle_options
@@ -127,3 +127,20 @@ def test_the_tangent_of_a_hidden_bias_may_be_infinite(backend):
         return (oracle.attention(*inputs, mask=bias),)
 
     assert_close(got, derive(exact, "f")(gate.double())[0], inputs[0].dtype)
+
+
+@pytest.mark.parametrize("modes", SECOND)
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_tangent_that_all_values_share_cancels(backend, modes, dtype):
+    """Its part of the output's tangent is large, and must not be rounded before it cancels."""
+    query, key, value = backend.qkv(40, 90, 32, dtype)
+    backend.require(*map(backend.place, (query, key, value)))
+
+    def shifted(attention, key, value):
+        return lambda query, shift: (attention(query, key, value + 256 * shift),)
+
+    inputs = query, torch.zeros(32, dtype=dtype)
+    ours = shifted(sdpa.attention, backend.place(key), backend.place(value))
+    got = derive(ours, modes)(*map(backend.place, inputs))[0]
+    want = derive(shifted(oracle.attention, key, value), modes)(*[x.double() for x in inputs])[0]
+    assert_close(got, want)

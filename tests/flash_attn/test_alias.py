@@ -75,6 +75,7 @@ def test_the_metadata_names_the_true_provider(monkeypatch):
     install_alias()
     monkeypatch.setattr(sys, "path", [])  # Listing every installed file is slow.
     assert metadata.packages_distributions()["flash_attn"] == ["sdpa"]
+    assert [each.version for each in metadata.distributions()] == [sdpa.__version__]
     for name in ("flash_attn", "flash-attn"):
         with pytest.raises(metadata.PackageNotFoundError):
             metadata.version(name)

@@ -144,3 +144,11 @@ def test_one_graph_serves_any_window_in_a_tensor():
     for window in ([3, 1], [-5, 2]):
         got = compiled(*inputs, window_size=torch.tensor(window))
         assert_same_bits(got, flash_attn_func(*inputs, window_size=window))
+
+
+def test_a_learned_number_is_warned_that_it_gets_no_derivative():
+    scale = torch.tensor(0.3)
+    with pytest.warns(UserWarning, match="no derivative"):
+        torch.func.jvp(lambda each: dense(softmax_scale=each), (scale,), (scale,))
+    with pytest.warns(UserWarning, match="no derivative"):
+        dense(softmax_scale=scale.requires_grad_())

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import sdpa
 from sdpa import flash_attn
@@ -24,6 +25,7 @@ def case_id(value):
 # Changes to a good call with 2 sequences, 2 new tokens and caches of shape (3, 6, 2, 8).
 BAD_READS = [
     ({"q": ones(2, 4, 8)}, r"q must be a tensor of shape \(batch, length, heads, dim\)"),
+    ({"cache_seqlens": 2**40}, "cache_seqlens must fit an int32"),
     ({"q": ones(2, 2, 3, 8)}, "head counts"),
     ({"q": ones(2, 2, 1, 8)}, "head counts"),
     ({"q": ones(2, 2, 1, 8), "cache_seqlens": None}, "head counts"),
@@ -95,6 +97,23 @@ def test_bad_append(changes, message):
 @pytest.mark.parametrize(("changes", "message"), BAD_READS, ids=case_id)
 def test_bad_read(changes, message):
     assert_rejected(changes | {"k": None, "v": None}, message)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "rotary_cos"])
+def test_a_tangent_is_refused_and_not_dropped(name):
+    given = {"q": ones(2, 2, 4, 8), "k": ones(2, 2, 2, 8), "v": ones(2, 2, 2, 8)} | tables(6, 4)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(given[name], given[name])
+        assert_rejected(given | {name: dual}, "have no tangent")
+
+    def step(tensor):
+        caches = dict(zip(("k_cache", "v_cache"), randn(2, 2, 6, 2, 8), strict=True))
+        return flash_attn.flash_attn_with_kvcache(
+            **caches | given | {name: tensor}, cache_seqlens=1
+        )
+
+    with pytest.raises(RuntimeError, match="have no tangent"):
+        torch.func.jvp(step, (given[name],), (given[name],))
 
 
 def test_a_backend_refuses_before_the_append():

@@ -37,7 +37,9 @@ AS_DEFAULT = "as_default"
 MOST_WEIGHTS, MOST_BYTES = 12_000_000, 2**31
 REFUSED = {"minimax_m3_vl", "minimax_m3_vl_text"}
 # Stock eager attention differs from the stock default in these, so only the default counts.
-WRONG_UNDER_EAGER = {"nemotron3_5_asr", "nemotron_asr_streaming", "nemotron_asr_streaming_encoder"}
+UNLIKE_UNDER_EAGER = {"nemotron3_5_asr", "nemotron_asr_streaming", "nemotron_asr_streaming_encoder"}
+# Here it does because padding that sees nothing reaches the outputs.
+UNLIKE_UNDER_EAGER |= {"recurrent_gemma", "voxtral_realtime_encoder"}
 
 
 @dataclass
@@ -142,7 +144,7 @@ def compare(kind, model, default, outcome):
     results = stock_results(model, default, outcome)
     for case, want in results.items():
         stock = {"the default": want}
-        if "sdpa" in default and kind not in WRONG_UNDER_EAGER:
+        if "sdpa" in default and kind not in UNLIKE_UNDER_EAGER:
             stock["eager"] = run(case, model, ["eager"] * len(default))
         for setup, names in setups.items():
             with mock.patch.dict(AttentionInterface._global_mapping):

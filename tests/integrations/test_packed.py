@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModel, DataCollatorWithFlattening
+from transformers import AutoModel, DataCollatorWithFlattening, StaticCache
 
 from sdpa.integrations.transformers._attention import default_attention, fused_attention
 from tests.support.compare import assert_close
@@ -63,6 +63,16 @@ def test_the_default_trains(as_default, kind, options, use_cache):
 def test_encoders_train(as_default, implementation, kind, options):
     as_default()
     assert_like_each_alone(tiny(kind, AutoModel, implementation, **options), flattened())
+
+
+@pytest.mark.parametrize("implementation", [FUSED, "sdpa"])
+@torch.no_grad()
+def test_a_static_cache_with_room_to_spare(as_default, implementation):
+    as_default()
+    model, packed = tiny("llama", implementation=implementation), flattened()
+    cache = StaticCache(model.config, max_cache_len=sum(LENGTHS) + 7)
+    alone = [model(part).logits for part in packed["input_ids"].split(LENGTHS, 1)]
+    assert_close(model(**packed, past_key_values=cache).logits, torch.cat(alone, 1))
 
 
 def test_a_model_that_reads_its_mask_finds_the_documents_in_it():

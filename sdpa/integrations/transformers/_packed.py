@@ -33,6 +33,8 @@ def packing_of(query: Tensor, key: Tensor, others: dict[str, Any], causal: bool)
     row_count, key_count = query.shape[2], key.shape[2]
     if causal and row_count == key_count:  # Padding may follow the last sequence.
         fit = (rows[-1] == keys[-1]) & (rows[-1] <= row_count)
+    elif causal and row_count < key_count:  # A static cache's unused slots may follow the keys.
+        fit = (rows[-1] == row_count) & ((keys[-1] == key_count) | (keys[-1] == row_count))
     else:
         fit = (rows[-1] == row_count) & (keys[-1] == key_count)
     return Packing(

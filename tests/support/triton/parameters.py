@@ -90,11 +90,14 @@ def checked_launches(work):
         yield kernel.name
 
 
+def unaligned(like):
+    return like.new_empty(like.numel() + 1)[1:].view_as(like)
+
+
 def inference():
     query, key, value = qkv(20, 33, 16, F16)
     sdpa.attention(query, key, value, causal=True, scale=2)
-    unaligned = torch.empty(key.numel() + 1, dtype=F16)[1:].view_as(key)
-    sdpa.attention(query, unaligned, value, causal=True)
+    sdpa.attention(query, unaligned(key), value, causal=True)
     launch.cached_decode_step()()
     check_repeats(query, key, value)
 
@@ -125,6 +128,9 @@ def check_repeats(*first):
         ((query, key, value), {"window": (3, 0)}),
         ((query, key[:, :, 1:], value[:, :, 1:]), {}),
         ((query, key[:, :1], value[:, :1]), {}),
+        ((query.bfloat16(), key.bfloat16(), value.bfloat16()), {}),
+        ((query, unaligned(key), value), {}),
+        *[((query, key, value), {"sinks": randn(2)})] * 2,
         ((query, key, value.transpose(1, 2).contiguous().transpose(1, 2)), {}),
     ]
     for index, (inputs, options) in enumerate(others):
