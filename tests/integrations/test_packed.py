@@ -72,7 +72,7 @@ def test_a_static_cache_with_room_to_spare(as_default, implementation):
     model, packed = tiny("llama", implementation=implementation), flattened()
     cache = StaticCache(model.config, max_cache_len=sum(LENGTHS) + 7)
     alone = [model(part).logits for part in packed["input_ids"].split(LENGTHS, 1)]
-    assert_close(model(**packed, past_key_values=cache).logits, torch.cat(alone, 1))
+    assert_close(model(**packed, cache=cache).logits, torch.cat(alone, 1))
 
 
 def test_a_model_that_reads_its_mask_finds_the_documents_in_it():

@@ -128,6 +128,10 @@ class Program:
         elif origin == "shared":
             data.share_memory_()
         elif role in self.learned and dtype != torch.bool and origin != "inference":
+            if origin == "expanded" and len(shape) == 1:
+                # The gradients of a bias that all keys share sum to zero, so compare each of them.
+                self._leaves.append(data.expand(shape).requires_grad_())
+                return self._leaves[-1].view(shape)
             self._leaves.append(data.requires_grad_())
             data = data * 1
         return (
