@@ -27,7 +27,7 @@ def _on_emulator(label, gpu, backwards, share):
     )
 
 
-# Between them, the two take every tile shape and both orders of running warps.
+# Between them, the two take the tiles of sm_80 and sm_86, and both orders of running warps.
 BACKENDS = [
     _on_emulator("cuda-emulated-sm80", A100, backwards=False, share=1.0),
     _on_emulator("cuda-emulated-sm86", A10, backwards=True, share=0.3),
