@@ -94,6 +94,6 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def same_dispatch_on_every_cpu(monkeypatch):
-    """With AMX-FP16, some calls would go to PyTorch. tests/dispatch/test_isa.py covers that rule."""
+    """With AMX-FP16, some calls go to PyTorch. tests/dispatch/test_isa.py covers that rule."""
     if cpu := sys.modules.get("sdpa._backends.cpu"):
         monkeypatch.setattr(cpu.CPU, "left_to_torch", ())
