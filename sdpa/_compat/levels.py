@@ -6,6 +6,7 @@ which cannot be done from inside an operator, nor traced by `torch.compile`.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ from sdpa._compat.probes import Feature
 
 LEVELS = Feature("running kernels under torch.func")
 _allowing_one_level = LEVELS.needs("torch._functorch.utils:enable_single_level_autograd_function")
+_OneLevelFunction = LEVELS.needs("torch.autograd.function:_SingleLevelFunction")
 _forward_mode = LEVELS.needs("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+# What `call_below_autograd` does without it would hide the call from the outer transforms too.
+LEVELS.needs("torch:_C._AutoDispatchBelowAutograd")
 
 # Runs a function where the outer transforms see it.
 ForOuterLevels = Callable[[Callable[[], Any]], Any]
@@ -28,9 +32,16 @@ def apply_at_this_level(function: type[torch.autograd.Function], *inputs: Any) -
     """
     if not is_transformed(inputs):
         return function.apply(*inputs, _call)
+    LEVELS.require()
     with _allowing_one_level():
-        beneath: Any = super(torch.autograd.Function, function)
-        return beneath.apply(*inputs, outer_levels())
+        return _for_one_level(function).apply(*inputs, outer_levels())
+
+
+@cache
+def _for_one_level(function: type[torch.autograd.Function]) -> Any:
+    """The same methods in another class: from torch 2.14 on, every `Function` starts over."""
+    methods = {name: vars(function)[name] for name in ("forward", "backward", "jvp")}
+    return type(function.__name__, (_OneLevelFunction,), methods)
 
 
 def outer_levels() -> ForOuterLevels:
