@@ -22,6 +22,8 @@ from sdpa._core.symbolic import always
 from sdpa._dispatch.plan import plan
 from sdpa._dispatch.short_path import try_short_path
 
+_TORCH_FUSES_3D = torch.__version__ >= "2.14"  # As a batch of one.
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -78,10 +80,12 @@ class TorchCall:
         self.plan = plan(problem)
 
     def run(self, instead: Run | None = None) -> Tensor:
-        """Unless it is 4-D, PyTorch's result is contiguous, and may be changed before backward."""
+        """Where PyTorch cannot fuse, its result is contiguous and may change before backward."""
         out, _ = self.plan.run(instead)
         if out.dim() == 4 or out.is_nested or (out.is_contiguous() and not out.requires_grad):
             return out
+        if _TORCH_FUSES_3D and not out.is_contiguous() and self._surely_fuses_3d():
+            return out.clone()
         return out.clone(memory_format=torch.contiguous_format)
 
     def run_on_copies(self) -> Tensor:
@@ -98,7 +102,7 @@ class TorchCall:
             out = self.run()
             # PyTorch's result is no view, so it may be detached or changed in place in any mode.
             return out if self._has_operator_layout() else reshape_fresh(out, out.shape)
-        is_fused = self._has_operator_layout() and self._surely_fuses()
+        is_fused = self._has_operator_layout() and self._surely_fuses(*self._given)
         out = self.run(partial(self._run_on_snapshots, is_fused))
         return out.clone() if may_need_grad or (out.dim() == 4 and not is_fused) else out
 
@@ -115,9 +119,15 @@ class TorchCall:
         folded = self.plan.folded
         return isinstance(folded, Whole) and folded.lead is None
 
-    def _surely_fuses(self) -> bool:
-        """Whether PyTorch would run a fused kernel on the given tensors themselves."""
+    def _surely_fuses_3d(self) -> bool:
         query, key, value, mask = self._given
+        if not query.dim() == key.dim() == value.dim() == 3:
+            return False
+        mask = None if mask is None else mask[(None,) * (4 - mask.dim())]
+        return self._surely_fuses(query[None], key[None], value[None], mask)
+
+    def _surely_fuses(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+        """Whether PyTorch would run a fused kernel on these tensors themselves."""
         problem = self.plan.folded.problem
         if query.is_cpu:
             return (

@@ -29,16 +29,21 @@ def attend(request):
 
 
 @pytest.mark.parametrize("lead", [(3,), (2, 2, 3)])
-def test_an_output_that_is_not_4d_is_contiguous(attend, lead):
+@pytest.mark.parametrize("options", [{}, {"attn_mask": torch.zeros(3, 7, 9)}, {"dropout_p": 0.1}])
+def test_an_output_that_is_not_4d_has_pytorchs_strides(attend, lead, options):
     inputs = [t.transpose(-2, -3).contiguous().transpose(-2, -3) for t in qkv(lead=lead)]
-    assert attend(*inputs).stride() == F.scaled_dot_product_attention(*inputs).stride()
+    want = F.scaled_dot_product_attention(*inputs, **options)
+    assert attend(*inputs, **options).stride() == want.stride()
 
 
 def test_an_output_that_is_not_4d_may_be_changed_in_place(attend):
     query, key, value = map(leaf, qkv(lead=(3,)))
     got, want = (
-        torch.autograd.grad(function(query, key, value).add_(query).square().sum(), query)[0]
-        for function in (attend, F.scaled_dot_product_attention)
+        torch.autograd.grad(out.square().sum(), query)[0]
+        for out in (
+            attend(query, key, value).add_(query),
+            F.scaled_dot_product_attention(query, key, value) + query,
+        )
     )
     assert_close(got, want)
 

@@ -75,9 +75,12 @@ def routing(sdpa):
     tokens = torch.randn(2, 100, 16)
     with torch.no_grad():
         want = layer(tokens)
+    heads = torch.randn(20, 2, 8).transpose(0, 1)
+    strides = F.scaled_dot_product_attention(heads, heads, heads).stride()  # They vary by release.
     with sdpa.activate():
         assert FORWARD in operators_of(lambda: check(F.scaled_dot_product_attention))
         check(residual(F.scaled_dot_product_attention), lambda *x: x[0] + exact(*x), (2, 20, 8))
+        assert F.scaled_dot_product_attention(heads, heads, heads).stride() == strides
         with torch.no_grad():
             torch.testing.assert_close(layer(tokens), want)
 
