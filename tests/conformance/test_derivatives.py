@@ -38,8 +38,9 @@ def check_derivative(backend, modes, wrt, **arguments):
         return function
 
     functions = by_position(sdpa.attention, placed), by_position(oracle.attention, exact)
+    inputs = [arguments[name] for name in wrt]
     with formula_calls() as formula:
-        assert_same_derivative(*functions, modes, [arguments[name] for name in wrt], backend.place)
+        assert_same_derivative(*functions, modes, inputs, backend.place, arguments["query"].dtype)
     assert not (formula.called and modes in FUSED.get(backend.name, ()))
 
 

@@ -44,11 +44,12 @@ def derive(function, modes):
     return derived
 
 
-def assert_same_derivative(ours, exact, modes, inputs, place=lambda tensor: tensor):
+def assert_same_derivative(ours, exact, modes, inputs, place=lambda tensor: tensor, dtype=F64):
+    """`dtype` is that of the call, where none of the differentiated `inputs` need have it."""
     dense = [place(each).clone() if 0 in each.stride() else place(each) for each in inputs]
     got = derive(ours, modes)(*dense)
     wants = derive(exact, modes)(*[each.to(F64).contiguous() for each in inputs])
-    coarsest = max((each.dtype for each in inputs), key=lambda dtype: torch.finfo(dtype).eps)
+    coarsest = max(dtype, *(each.dtype for each in inputs), key=lambda each: torch.finfo(each).eps)
     for index, (result, want) in enumerate(zip(got, wants, strict=True)):
         assert_close(result, want, coarsest, f"result {index} of {modes}")
 
