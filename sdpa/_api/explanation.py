@@ -53,7 +53,7 @@ def explain(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Explan
 
 
 def _derivatives(backend: Backend, problem: Problem) -> dict[str, str]:
-    if not isinstance(backend, KernelBackend) or problem.is_indirect():
+    if not isinstance(backend, KernelBackend):
         return {}
     operators = backend.operators_for(problem)
     learned = [each is not None and each.requires_grad for each in problem.variables()]

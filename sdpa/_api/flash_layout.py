@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdpa._compat.modes import may_have_tangents
+from sdpa._compat.dual_level import may_have_tangents
 from sdpa._core.checks import LARGEST_BYTE, check_scales
 from sdpa._core.host import may_read
 from sdpa._core.options import UNBOUNDED

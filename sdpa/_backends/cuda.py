@@ -10,7 +10,7 @@ import torch
 from sdpa._backends.cpu import CPU
 from sdpa._backends.gpu.backend import GpuBackend, why_too_long
 from sdpa._backends.triton import why_no_triton
-from sdpa._compat.modes import may_have_tangents
+from sdpa._compat.dual_level import may_have_tangents
 from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.options import DROPOUT, HINTS, SEQUENCES, WINDOW
 from sdpa._core.problem import Problem

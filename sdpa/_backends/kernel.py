@@ -13,7 +13,9 @@ from sdpa._core.dropout import ensure_seed
 from sdpa._core.layout import in_order_of
 from sdpa._core.options import DIFFERENTIABLE
 from sdpa._core.problem import Problem, Result
+from sdpa._core.sequences import without_indirection
 from sdpa._core.softmax import Softmax, Upstream
+from sdpa._core.transforms import outgrows_backward
 from sdpa._ops.autograd import call_forward
 from sdpa._ops.pair import FlexOperatorPair, OperatorPair
 
@@ -51,8 +53,6 @@ class KernelBackend(Backend):
             for tensor in (problem.query, problem.key, problem.value, *problem.functions.tensors()):
                 if not (tensor is None or type(tensor) in PLAIN_TYPES):
                     return f"takes no tensor subclass with functions, got {type(tensor).__name__}"
-        if problem.is_indirect() and problem.needs_grad():
-            return "has no gradients with block_table or cache_index"
         if self.head_dims is not None:
             dim = max(problem.key.shape[3], problem.value.shape[3])
             if dim > self.head_dims[-1]:
@@ -87,6 +87,8 @@ class KernelBackend(Backend):
     def _call(self, problem: Problem) -> tuple[Tensor, ...]:
         if problem.dropout_p:
             ensure_seed(problem)
+        if problem.is_indirect() and (problem.needs_grad() or outgrows_backward(problem)):
+            problem = without_indirection(problem)
         operators = self.operators_for(problem)
         if self.head_dims is None or not self.pads(problem):
             return call_forward(operators, problem)

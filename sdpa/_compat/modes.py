@@ -5,10 +5,10 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 
+from sdpa._compat.dual_level import may_have_tangents
 from sdpa._compat.probes import Feature, optional
 
 
@@ -25,7 +25,6 @@ may_be_transformed = optional("torch:_C._are_functorch_transforms_active", _assu
 profiler_range = optional("torch:_C._profiler._RecordFunctionFast", nullcontext)
 
 _KNOWS_TRANSFORMS = may_be_transformed is not _assume_so
-_KNOWS_DUAL_LEVEL = optional("torch.autograd.forward_ad:_current_level", None) is not None
 _KNOWS_VERSIONS = optional("torch:Tensor._version", None) is not None
 
 _VMAP = Feature("running kernels under vmap")
@@ -33,11 +32,6 @@ _innermost_transform = _VMAP.needs(
     "torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter"
 )
 _VMAP_KEY = _VMAP.needs("torch:_C._functorch.TransformType.Vmap")
-
-
-def may_have_tangents() -> bool:
-    """Whether a level of forward-mode AD is open."""
-    return not _KNOWS_DUAL_LEVEL or forward_ad._current_level >= 0
 
 
 def is_watched(tensor: Tensor) -> bool:

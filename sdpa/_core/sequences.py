@@ -40,6 +40,29 @@ def split_sequences(problem: Problem) -> list[Problem]:
     return [unowned(before), *map(sequence, indices, owned), unowned(after)]
 
 
+def without_indirection(problem: Problem) -> Problem:
+    """With a differentiable copy of each sequence's keys in a batch entry of its own."""
+    starts = row_starts(problem)
+    spans = [key_span(problem, index) for index in range(count_sequences(problem))]
+    lengths, device = [len(span) for span in spans], problem.key.device
+    entries, slots = torch.full((2, len(spans), max(lengths, default=0)), -1, device=device)
+    for index, span in enumerate(spans):
+        rows = problem.query.shape[2] if starts is None else starts[index + 1] - starts[index]
+        seen = within_window(problem, range(rows), rows, len(span))[0]
+        entries[index, seen], slots[index, seen] = _key_places(problem, index, span[seen])
+
+    def gathered(tensor: Tensor) -> Tensor:
+        """Slots that no row sees may hold NaN, which a weight of zero would not remove."""
+        tokens = tensor[entries, :, slots]
+        is_seen = (slots >= 0)[(..., *[None] * (tokens.dim() - 2))]
+        return torch.where(is_seen, tokens, tokens.new_zeros(())).transpose(1, 2)
+
+    tables: dict[str, Any] = {table.name: None for table in SEQUENCE_TABLES}
+    tables["cu_seqlens_q"] = problem.cu_seqlens_q
+    tables["key_ends"] = torch.tensor(lengths, dtype=torch.int32, device=device)
+    return replace(problem.with_keys(gathered), **tables)
+
+
 def within_window(problem: Problem, own: range, rows: int, keys: int) -> tuple[slice, Problem]:
     """The keys that a sequence's `own` rows see, and the options for those rows and keys alone."""
     diagonal = problem.diagonal + (keys - rows if problem.bottom_right else 0)

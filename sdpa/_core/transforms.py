@@ -6,12 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from sdpa._compat.modes import (
-    is_only_vmapped,
-    is_transformed,
-    may_be_transformed,
-    may_have_tangents,
-)
+from sdpa._compat.dual_level import may_have_tangents, note_traced_tangent
+from sdpa._compat.modes import is_only_vmapped, is_transformed, may_be_transformed
 from sdpa._core.problem import Problem
 
 
@@ -25,14 +21,16 @@ def outgrows_backward(problem: Problem) -> bool:
 
 def has_tangent(values: Iterable[object]) -> bool:
     tensors = [value for value in values if isinstance(value, Tensor)]
-    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    return any(forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors)
 
 
 def arrives_with_tangent(tensors: Sequence[Tensor | None]) -> bool:
-    """`has_tangent` for an Autograd kernel. Compiled code opens its level unknown to Python."""
-    if not (may_have_tangents() or may_be_transformed() or torch.compiler.is_compiling()):
-        return False
-    return any(x is not None and forward_ad.unpack_dual(x, level=0)[1] is not None for x in tensors)
+    """`has_tangent` for an Autograd kernel."""
+    is_traced = torch.compiler.is_compiling()
+    moves = (may_have_tangents() or may_be_transformed() or is_traced) and has_tangent(tensors)
+    if moves and is_traced and not may_be_transformed():
+        note_traced_tangent()
+    return moves
 
 
 def refuse_derivatives_of_bytes(problem: Problem, in_kernel: bool = False) -> None:

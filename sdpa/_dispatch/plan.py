@@ -105,8 +105,6 @@ def why_not_differentiable(backend: Backend, problem: Problem) -> str | None:
         return None
     if not isinstance(backend, KernelBackend):
         return f"is not used under {_TRANSFORMS}"
-    if problem.is_indirect():
-        return f"takes no block_table or cache_index under {_TRANSFORMS}"
     return None if LEVELS.why_not is None else f"is not used here: {LEVELS.why_not}"
 
 

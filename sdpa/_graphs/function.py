@@ -13,8 +13,9 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from sdpa._compat.dual_level import may_have_tangents
 from sdpa._compat.graphs import GRAPHS
-from sdpa._compat.modes import has_dispatch_mode, may_be_transformed, may_have_tangents
+from sdpa._compat.modes import has_dispatch_mode, may_be_transformed
 from sdpa._dispatch.forcing import forced_name
 from sdpa._graphs import recording
 from sdpa._graphs.arguments import Arguments, Parameters

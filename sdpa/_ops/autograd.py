@@ -9,9 +9,10 @@ from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
 from sdpa._compat.compiler import never_compiled
+from sdpa._compat.dual_level import may_have_tangents
 from sdpa._compat.legacy_vmap import is_legacy_batched
 from sdpa._compat.levels import apply_at_this_level
-from sdpa._compat.modes import is_tracing, is_transformed, may_be_transformed, may_have_tangents
+from sdpa._compat.modes import is_tracing, is_transformed, may_be_transformed
 from sdpa._core.derivative import FORWARD, REVERSE, Derivative
 from sdpa._core.problem import Problem
 from sdpa._core.softmax import Softmax, Upstream

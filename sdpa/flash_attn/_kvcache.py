@@ -16,7 +16,7 @@ from sdpa._api.flash_layout import (
     set_scoring,
     unboxed,
 )
-from sdpa._compat.modes import may_have_tangents
+from sdpa._compat.dual_level import may_have_tangents
 from sdpa._core.autocast import without_autocast
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem

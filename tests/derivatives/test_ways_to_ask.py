@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as stock
 from torch.utils.checkpoint import checkpoint
 
 import sdpa
+from sdpa._compat.dual_level import may_have_tangents
 from tests.support import machine, oracle
 from tests.support.compare import BF16, F64, assert_close, leaf, randn
 from tests.support.derivatives import BACKWARD_TANGENT, TANGENT, derive, formula_calls
@@ -160,6 +161,36 @@ def test_compiled_transforms(on_cpu, name):
         got = compiled(x)
     assert_close(got, way(partial(loss, oracle.scaled_dot_product_attention), x.double()))
     assert kernel in names(calls)
+
+
+class DualStep(torch.nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(net(self.attention, forward_ad.make_dual(x, x.sin())))[1]
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("attention", [sdpa.scaled_dot_product_attention, stock])
+def test_compiled_code_may_open_a_dual_level(on_cpu, attention, backend):
+    x = randn(1, 2, 3, 4)
+    torch.compiler.reset()
+    with sdpa.activate():
+        got = torch.compile(DualStep(attention), backend=backend, fullgraph=True)(x)
+    assert_close(got, DualStep(oracle.scaled_dot_product_attention)(x.double()))
+
+
+@pytest.mark.parametrize("attention", [sdpa.scaled_dot_product_attention, stock])
+def test_an_exported_program_may_open_a_dual_level(on_cpu, attention):
+    x = randn(2, 3, 4)  # With four dimensions, PyTorch's own function has no tangent.
+    program = torch.export.export(DualStep(attention), (x,))
+    with sdpa.activate():
+        got = program.module()(x)
+    assert_close(got, DualStep(oracle.scaled_dot_product_attention)(x.double()))
+    assert not may_have_tangents()  # Later calls would lose the short path.
 
 
 def test_inductor_trains_through_a_tangent(on_cpu):

@@ -4,7 +4,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sdpa._compat.modes import is_transformed, may_have_tangents
+from sdpa._compat.dual_level import may_have_tangents
+from sdpa._compat.modes import is_transformed
 from sdpa._core.transforms import has_tangent
 
 
