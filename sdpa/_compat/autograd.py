@@ -13,6 +13,7 @@ from sdpa._compat.probes import Feature, optional
 OUTSIDE_BACKWARD = -1
 
 _BelowAutograd = optional("torch:_C._AutoDispatchBelowAutograd", None)
+_is_excluded = optional("torch:_C._dispatch_tls_is_dispatch_key_excluded", lambda _: False)
 
 _IN_KERNELS = Feature("differentiating the formula inside an operator")
 _SetExcluded = _IN_KERNELS.needs("torch:_C._SetExcludeDispatchKeyGuard")
@@ -29,6 +30,13 @@ _saving_hooks = RECOMPUTATION.needs(
 )
 _is_forward_ad_enabled = RECOMPUTATION.needs("torch:_C._is_fwd_grad_enabled", lambda: True)
 _ForeignThread = RECOMPUTATION.needs("threading:_DummyThread")
+
+
+def is_below_autograd() -> bool:
+    """Whether this runs inside an operator's kernel, or in inference mode."""
+    if torch.compiler.is_dynamo_compiling() or _IN_KERNELS.why_not is not None:
+        return False
+    return _is_excluded(_AUTOGRAD_KEY)
 
 
 def call_below_autograd(operator: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:

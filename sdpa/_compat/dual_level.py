@@ -4,12 +4,14 @@
 through the two functions that are wrapped here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from sdpa._compat.compiler import is_fake
 from sdpa._compat.probes import optional
 
 _IS_COUNTED = optional("torch.autograd.forward_ad:_current_level", None) is not None
@@ -29,10 +31,10 @@ def may_have_tangents() -> bool:
     )
 
 
-def note_traced_tangent() -> None:
-    """Where those functions are missing, the graph being traced may open its level at any time."""
+def note_dual_call(tensors: Sequence[Tensor | None]) -> None:
+    """Where those functions are missing, a graph that holds the call may open its level unseen."""
     global _may_be_open
-    if not _SEES_GRAPHS:
+    if not _SEES_GRAPHS and any(each is not None and is_fake(each) for each in tensors):
         _may_be_open = True
 
 

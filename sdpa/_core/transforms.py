@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from sdpa._compat.dual_level import may_have_tangents, note_traced_tangent
+from sdpa._compat.autograd import is_below_autograd
+from sdpa._compat.dual_level import may_have_tangents, note_dual_call
 from sdpa._compat.modes import is_only_vmapped, is_transformed, may_be_transformed
 from sdpa._core.problem import Problem
 
@@ -20,6 +21,8 @@ def outgrows_backward(problem: Problem) -> bool:
 
 
 def has_tangent(values: Iterable[object]) -> bool:
+    if is_below_autograd():  # Unpacking would fail there.
+        return False
     tensors = [value for value in values if isinstance(value, Tensor)]
     return any(forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors)
 
@@ -28,8 +31,8 @@ def arrives_with_tangent(tensors: Sequence[Tensor | None]) -> bool:
     """`has_tangent` for an Autograd kernel."""
     is_traced = torch.compiler.is_compiling()
     moves = (may_have_tangents() or may_be_transformed() or is_traced) and has_tangent(tensors)
-    if moves and is_traced and not may_be_transformed():
-        note_traced_tangent()
+    if moves and not may_be_transformed():
+        note_dual_call(tensors)
     return moves
 
 

@@ -74,6 +74,15 @@ def test_an_encoder_that_nests_its_padded_input():
         assert not encoder(tokens, src_key_padding_mask=PADDING)[PADDING].any()
 
 
+def test_a_layer_with_no_tangent_inside_a_dual_level():
+    run = self_attention(need_weights=False)
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+        want = run()[0]
+        with sdpa.activate(), operator_calls() as calls:
+            assert_close(run()[0], want)
+    assert FORWARD in names(calls)
+
+
 def test_pytorch_keeps_calls_that_want_weights():
     run = self_attention(need_weights=True)
     assert not compare_with_stock(lambda: run()[1])
