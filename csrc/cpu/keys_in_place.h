@@ -189,6 +189,7 @@ SDPA_INLINE void score_register_tile(Matrix<Real> scores, Matrix<Real> queries,
       add_products(column, [&](int64_t key) SDPA_INLINED { return keys.load_ragged(key, column); });
     }
   }
+  if constexpr (kRows == 1) return store(scores[0] + first_key, sum_each(sums));
   Real totals[kWidth];
   store(totals, sum_each(sums));
   SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
@@ -215,6 +216,9 @@ template <class Element>
 struct WeightedSum {
   using Real = Accumulator<Element>;
 
+  // A lone row takes a step of bytes in one or two register tiles, whose shares would be bursts.
+  static constexpr bool kLoneRowAsksByKey = !kLoadsPrefetch && sizeof(Element) == 1;
+
   static constexpr int most_vectors(int rows) {
     return smaller(8, 4 * kRegisterTileVectors / rows);
   }
@@ -227,7 +231,7 @@ struct WeightedSum {
     typename RowsInPlace<Element>::Lookahead lookahead(values, tiles);
     for_each_row_tile<Real>(rows, [&](auto size, int64_t row) SDPA_INLINED {
       for (int64_t done = 0; done < vectors; done += most_vectors(size)) {
-        lookahead.advance();
+        if (rows > 1 || !kLoneRowAsksByKey) lookahead.advance();
         register_tile_of<size, most_vectors(size)>(vectors - done, row, done * kLanes<Real>);
       }
     });
@@ -254,12 +258,20 @@ struct WeightedSum {
     const RowsInPlace<Element> values = this->values;
     Vector<Real> sums[kRows][kVectors] = {};
     SDPA_UNROLL_BY(2) for (int64_t key = 0; key < values.count; ++key) {
-      Vector<Real> value[kVectors];
-      SDPA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const auto load_value = [&](int v) SDPA_INLINED {
         const int64_t at = column + v * kLanes<Real>;
         const bool is_ragged = kEndsRagged && v == kVectors - 1;
-        value[v] = is_ragged ? values.load_ragged(key, at) : values.load_whole(key, at);
+        return is_ragged ? values.load_ragged(key, at) : values.load_whole(key, at);
+      };
+      if constexpr (kRows == 1 && kLoneRowAsksByKey) {
+        __builtin_prefetch(values.rows[values.count + key] + column);
+        const Vector<Real> weight = splat(weights[first_row][key]);
+        SDPA_UNROLL for (int v = 0; v < kVectors; ++v) sums[0][v] += weight * load_value(v);
+        continue;
       }
+      // Loading a key's lines together may spill a sum, which only bytes are fast enough to feel.
+      Vector<Real> value[kVectors];
+      SDPA_UNROLL for (int v = 0; v < kVectors; ++v) value[v] = load_value(v);
       SDPA_UNROLL for (int row = 0; row < kRows; ++row) {
         const Vector<Real> weight = splat(weights[first_row + row][key]);
         SDPA_UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] += weight * value[v];
