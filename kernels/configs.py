@@ -83,7 +83,13 @@ Masking = Literal["none", "tiles", "ragged"]
 
 @cache
 def choose(
-    gpu: GpuFacts, kernel: str, element_size: int, head_dim: int, mask: Masking, for_backward: bool
+    gpu: GpuFacts,
+    kernel: str,
+    element_size: int,
+    head_dim: int,
+    mask: Masking,
+    for_backward: bool,
+    reads_bytes: bool = False,
 ) -> Config:
     # A GPU without a table takes that of its maker's with the least shared memory.
     architecture = gpu.architecture
@@ -91,6 +97,8 @@ def choose(
         architecture = "sm_86" if gpu.capability else "gfx942"
     if head_dim > HEAD_DIMS[-1]:
         config = _WIDE[architecture]
+        if reads_bytes:  # Widening such long keys leaves no registers for more rows.
+            config = config._replace(rows=SMALLEST.rows)
     else:
         column = sum(head_dim > limit for limit in HEAD_DIMS)
         entries = {

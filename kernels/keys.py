@@ -68,4 +68,5 @@ def _dequantize(call: Call, tile: tl.tensor, scales: tl.tensor) -> tl.tensor:
         numbers = halves.to(tl.float32) * 256
     else:
         numbers = tile.to(tl.float32)
-    return (numbers * scales[:, None]).to(call.query.data.dtype.element_ty)
+    # A sum of one term keeps this work before shared memory. After it, every warp would repeat it.
+    return tl.sum((numbers * scales[:, None])[:, :, None], 2).to(call.query.data.dtype.element_ty)

@@ -272,9 +272,8 @@ def _in_tiles(
 ) -> T:
     """Chooses the kernel's tiles, and calls `run`. Calling that again must change no result."""
     sizes = problem.query.element_size(), _tile_width(call)
-    config = configs.choose(
-        gpu, kernel.__name__, *sizes, _masking(problem, call), problem.for_backward
-    )
+    traits = _masking(problem, call), problem.for_backward, problem.has_scales()
+    config = configs.choose(gpu, kernel.__name__, *sizes, *traits)
     if tuning.IS_ON:
         config = tuning.fastest(kernel, problem, gpu, call, config, run)
     try:

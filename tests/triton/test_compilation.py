@@ -224,6 +224,20 @@ def test_8_bit_keys_and_values(architecture, byte, rows):
         assert not re.search(r"ld\.global\.[bu]8", assembly(kernel))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "dtype"), [(128, BF16), (256, BF16), (256, F32)], ids=str)
+@pytest.mark.parametrize("architecture", TABLES)
+def test_widened_tiles_fit_beside_a_mask(architecture, dim, dtype):
+    with compiled_for(GPUS[architecture]) as kernels, sdpa.backend("triton"):
+        for rows in (256, 16):
+            query, *cache = qkv(rows, 304, dim, dtype, heads=4, kv_heads=1)
+            (key, key_scales), (value, scales) = (sdpa.quantize(x, torch.int8) for x in cache)
+            options = {"key_scales": key_scales, "value_scales": scales, "mask": randn(rows, 304)}
+            sdpa.attention(query, key, value, **options)
+    assert kernels.keys() >= {"prefill", "decode"}
+    assert too_large(kernels, GPUS[architecture]) == {}
+
+
 def decode_latent(dtype=BF16):
     query, cache = randn(1, 1, 128, 576, dtype=BF16), randn(2, 64, 1, 576).to(dtype)
     scales = None if dtype == BF16 else torch.ones(2, 64, 1)
@@ -398,4 +412,4 @@ def test_repeatable_gradients_of_captures_compile_without_float_atomics(architec
     finally:
         torch.use_deterministic_algorithms(False)
     atomics = [re.findall(r"atomic_rmw (\w+)", k.asm["ttir"]) for k in kernels["query_gradients"]]
-    assert atomics == [["max", "max"], ["add", "add"]]
+    assert atomics == [["max"] * 4, ["add"] * 4]  # Two captures, in each of two loops.
