@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 from sdpa._backends.triton import TRITON
 from sdpa._kernels import variants
 from tests.support.imagined_gpu import A100, imagined_gpu
+from tests.support.triton.known_types import keep_types
 
 _interpreted = cache(InterpretedFunction)
 
@@ -135,6 +136,7 @@ def interpreted(gpu=A100, **state):
         stack.enter_context(mock.patch.object(variants, "launch", _launch_uncompiled))
         stack.enter_context(mock.patch.multiple(libdevice, **_MATH_LIBRARY))
         stack.enter_context(mock.patch.object(builder, "options", unchecked))
+        keep_types(stack)
         stack.callback(setattr, builder, "__class__", InterpreterBuilder)
         builder.__class__ = _Builder
         yield stack.enter_context(imagined_gpu(TRITON, gpu, **state))
