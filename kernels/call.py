@@ -7,6 +7,8 @@ A tuple holds either tuples or single values. One with both must end in a `tl.co
 does: otherwise Triton 3.6 forgets the constants of the inner tuples.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import triton
@@ -26,6 +28,10 @@ class View(NamedTuple):
     width: tl.constexpr  # Of a tensor that is read in whole rows: the number of columns,
     tile_width: tl.constexpr  # and the power of two that holds them.
     is_aligned: tl.constexpr  # One of the last two strides is 1, and all else keeps ALIGNMENT.
+
+
+# From a tuple of its fields, in half the time of the constructor.
+view_of: Callable[[tuple[Any, ...]], View] = partial(tuple.__new__, View)
 
 
 class Window(NamedTuple):
@@ -103,6 +109,18 @@ class Call(NamedTuple):
     values_are_keys: tl.constexpr  # Whether `value` is `key`, scales and all.
     is_float8: tl.constexpr  # Whether those bytes hold float8_e4m3fn.
     precision: tl.constexpr  # How `tl.dot` multiplies float32.
+
+
+class Combination(NamedTuple):
+    """All that `combine` reads of a `Call`. The rest would cost launch time, and variants."""
+
+    heads: int
+    rows: int
+    keys: int
+    places: tl.tensor | None
+    window: Window
+    sinks: View | None
+    dropout: Dropout | None
 
 
 class Results(NamedTuple):

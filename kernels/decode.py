@@ -7,7 +7,7 @@ leaves multiprocessors idle, the keys are split among programs and `combine` mer
 import triton
 import triton.language as tl
 
-from sdpa._kernels.call import Call, Results
+from sdpa._kernels.call import Call, Combination, Results
 from sdpa._kernels.forward import attend, finish, origin, store_rows
 from sdpa._kernels.scores import HIDDEN
 from sdpa._kernels.sequences import find_sequence
@@ -62,7 +62,9 @@ def decode(
 
 
 @triton.jit
-def combine(call: Call, parts: Results, results: Results, splits: int, max_rows: int) -> None:
+def combine(
+    call: Combination, parts: Results, results: Results, splits: int, max_rows: int
+) -> None:
     """One program for each row of each head."""
     row, head, number = program_place(max_rows, call.heads)
     sequence = find_sequence(call, number)

@@ -12,7 +12,17 @@ from sdpa._core.derivative import Tensors
 from sdpa._core.gpu_facts import GpuFacts
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
-from sdpa._kernels.call import ALIGNMENT, Blocks, Call, Dropout, Pages, Tangents, View, Window
+from sdpa._kernels.call import (
+    ALIGNMENT,
+    Blocks,
+    Call,
+    Dropout,
+    Pages,
+    Tangents,
+    View,
+    Window,
+    view_of,
+)
 from sdpa._kernels.configs import HEAD_DIMS, MOST_DECODE_ROWS
 from sdpa._kernels.dropout import KEYS_PER_BLOCK
 from sdpa._kernels.operands import as_int32
@@ -37,7 +47,7 @@ def matrices(tensor: Tensor) -> View:
     batch, head, row, column = (0, 0, *tensor.stride())[-4:]
     width, tile_width = _widths(tensor.shape[-1])
     is_aligned = _alignment(tensor, batch, head, row, column)
-    return View(tensor, batch, head, row, column, width, tile_width, is_aligned)
+    return view_of((tensor, batch, head, row, column, width, tile_width, is_aligned))
 
 
 @cache
@@ -53,7 +63,7 @@ def _alignment(tensor: Tensor, batch: int, head: int, row: int, column: int) -> 
 def elements(tensor: Tensor) -> View:
     """Of a tensor of up to four dimensions. Those that it lacks come last, and broadcast."""
     batch, head, row, column = (*tensor.stride(), 0, 0, 0)[:4]
-    return View(tensor, batch, head, row, column, _ONE, _ONE, _NO)
+    return view_of((tensor, batch, head, row, column, _ONE, _ONE, _NO))
 
 
 def over_scores(tensor: Tensor, problem: Problem) -> View:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sdpa._kernels.call import Call, Results
+from sdpa._kernels.call import Call, Combination, Results
 from sdpa._kernels.dropout import kept_weights
 from sdpa._kernels.keys import load_by_key, load_keys
 from sdpa._kernels.scores import HIDDEN, bias_and_hide, load_mask, scale_and_cap
@@ -143,7 +143,7 @@ def origin(row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def finish(
-    call: Call,
+    call: Call | Combination,
     results: Results,
     sequence: Sequence,
     heads: tl.tensor,

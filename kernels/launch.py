@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +18,7 @@ from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
 from sdpa._kernels import configs, repeats, tuning, variants
 from sdpa._kernels.backward import key_gradients, query_gradients
-from sdpa._kernels.call import Call, Gradients, Results, View
+from sdpa._kernels.call import Call, Combination, Gradients, Results, View
 from sdpa._kernels.capture_gradients import CaptureGradients
 from sdpa._kernels.configs import HEAD_DIMS, MOST_DECODE_ROWS, Config
 from sdpa._kernels.decode import combine, decode
@@ -50,6 +51,7 @@ _MOST_PROGRAMS = 2**31 - 1
 T = TypeVar("T")
 # A model's layers all ask the same.
 _strides_of_output = lru_cache(maxsize=16)(strides_in_order_of)
+_read_by_combine = attrgetter(*Combination._fields)
 
 
 def forward(problem: Problem, programs: Programs, gpu: GpuFacts) -> tuple[Tensor, Tensor, Tensor]:
@@ -233,7 +235,8 @@ def _decode(problem: Problem, gpu: GpuFacts, call: Call, results: Results, confi
         GROUP=group, IS_SPLIT=splits > 1,
     )  # fmt: skip
     if splits > 1:
-        variants.launch(combine, sequences * call.heads * rows, call, parts, results, splits, rows)
+        read = Combination(*_read_by_combine(call))
+        variants.launch(combine, sequences * call.heads * rows, read, parts, results, splits, rows)
 
 
 def _count_splits(problem: Problem, gpu: GpuFacts, programs: int, config: Config) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sdpa._core.problem import Problem
 from sdpa._kernels import tuning
-from sdpa._kernels.call import ALIGNMENT, Call, Results, View
+from sdpa._kernels.call import ALIGNMENT, Call, Results, view_of
 from sdpa._kernels.variants import Launch
 
 _MOST_LAYOUTS = 64
@@ -45,8 +45,8 @@ def repeat(layout: Hashable, problem: Problem, out: Tensor) -> bool:
 
 def _on(launch: Launch, *tensors: Tensor | None) -> Launch:
     call, key_descriptor, value_descriptor, results, *sizes = launch.arguments
-    views = call.query, call.key, call.value, results.out
-    query, key, value, out = [View(x, *view[1:]) for x, view in zip(tensors, views, strict=True)]
+    pairs = zip(tensors, (*call[:3], results.out), strict=True)
+    query, key, value, out = [view_of((tensor, *view[1:])) for tensor, view in pairs]
     call, results = Call(query, key, value, *call[3:]), Results(out, None, None)
     arguments = call, key_descriptor, value_descriptor, results, *sizes
     return Launch(launch.variant, launch.programs, arguments)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sdpa._kernels.call import Call, Pages, Window
+from sdpa._kernels.call import Call, Combination, Pages, Window
 from sdpa._kernels.tiles import store_tile
 
 PLACE_SIZE = tl.constexpr(6)  # The fields of Sequence from `query_batch` to `keys`.
@@ -44,7 +44,7 @@ class Tables(NamedTuple):
 
 
 @triton.jit
-def find_sequence(call: Call, number: tl.tensor) -> Sequence:
+def find_sequence(call: Call | Combination, number: tl.tensor) -> Sequence:
     if call.places is None:
         query_batch, first_row, rows = number, 0, call.rows
         key_batch, first_key, keys = number, 0, call.keys

@@ -68,17 +68,17 @@ def _kinds(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """A kind is its own stand-in, or a tuple of a type and what `_stand_in` makes one from."""
     kinds: list[Any] = [type(arguments)]
     for each in arguments:
-        cls = type(each)
         if each is None:
             kinds.append(None)
-        elif cls is int or cls is bool:
+        elif (cls := type(each)) is int or cls is bool:
             kinds.append(_ANY_INT32 if -(2**31) <= each < 2**31 else _ANY_INT64)
         elif cls is View:
             data, batch, head, row, column, width, tile_width, is_aligned = each
             unit = "column" if column == 1 else "row" if row == 1 else None
             is_long = batch | head | row | column >= 2**31
-            sizes = width.value, tile_width.value
-            kinds.append((View, data.dtype, unit, is_long, is_aligned.value, *sizes))
+            kinds.append(
+                (View, data.dtype, unit, is_long, is_aligned.value, width.value, tile_width.value)
+            )
         elif cls is tl.constexpr:
             kinds.append((cls, each.value))
         elif cls is float:

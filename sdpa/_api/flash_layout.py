@@ -45,8 +45,10 @@ def check_layout(layout: tuple[str | int, ...], **tensors: object) -> None:
     """Checks each tensor's rank, and the sizes that `layout` gives as numbers."""
     for name, tensor in tensors.items():
         if isinstance(tensor, Tensor) and tensor.dim() == len(layout):
-            sizes = zip(layout, tensor.shape, strict=True)
-            if all(isinstance(wanted, str) or wanted == size for wanted, size in sizes):
+            for axis, wanted in enumerate(layout):
+                if not (isinstance(wanted, str) or wanted == tensor.shape[axis]):
+                    break
+            else:
                 continue
         got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
         shape = ", ".join(map(str, layout))
