@@ -13,9 +13,7 @@ from sdpa._core.dropout import ensure_seed
 from sdpa._core.layout import in_order_of
 from sdpa._core.options import DIFFERENTIABLE
 from sdpa._core.problem import Problem, Result
-from sdpa._core.sequences import without_indirection
 from sdpa._core.softmax import Softmax, Upstream
-from sdpa._core.transforms import outgrows_backward
 from sdpa._ops.autograd import call_forward
 from sdpa._ops.pair import FlexOperatorPair, OperatorPair
 
@@ -61,6 +59,8 @@ class KernelBackend(Backend):
 
     def run(self, problem: Problem) -> Result:
         out, row_max, row_sum = self._call(problem)
+        if problem.is_indirect() and problem.needs_grad():
+            out = out.clone()  # Such a call's result may be changed in place.
         return out, row_max + row_sum.log() if problem.return_lse else None
 
     def forward(self, problem: Problem) -> Softmax:
@@ -87,8 +87,6 @@ class KernelBackend(Backend):
     def _call(self, problem: Problem) -> tuple[Tensor, ...]:
         if problem.dropout_p:
             ensure_seed(problem)
-        if problem.is_indirect() and (problem.needs_grad() or outgrows_backward(problem)):
-            problem = without_indirection(problem)
         operators = self.operators_for(problem)
         if self.head_dims is None or not self.pads(problem):
             return call_forward(operators, problem)

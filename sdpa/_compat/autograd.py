@@ -33,10 +33,10 @@ _ForeignThread = RECOMPUTATION.needs("threading:_DummyThread")
 
 
 def is_below_autograd() -> bool:
-    """Whether this runs inside an operator's kernel, or in inference mode."""
+    """Whether this runs inside an operator's kernel."""
     if torch.compiler.is_dynamo_compiling() or _IN_KERNELS.why_not is not None:
         return False
-    return _is_excluded(_AUTOGRAD_KEY)
+    return _is_excluded(_AUTOGRAD_KEY) and not torch.is_inference_mode_enabled()
 
 
 def call_below_autograd(operator: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:

@@ -81,7 +81,7 @@ class Problem(Arguments):
         return replace(self, key=key, value=value, key_scales=key_scales, value_scales=value_scales)
 
     def is_indirect(self) -> bool:
-        """Whether a table says where the keys lie. The operators then have no derivatives."""
+        """Whether a table says where the keys lie. No kernel then has a derivative."""
         return self.block_table is not None or self.cache_index is not None
 
     def has_sequences(self) -> bool:

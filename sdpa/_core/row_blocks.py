@@ -4,8 +4,9 @@ No row's result depends on another row, so each derivative is a sum over blocks 
 takes one block's term, and then lets go of its scores.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -28,7 +29,7 @@ from sdpa._core.derivative import (
 from sdpa._core.formula import dense_attention
 from sdpa._core.options import SEQUENCE_TABLES
 from sdpa._core.problem import Problem, accumulation_dtype
-from sdpa._core.sequences import key_span, row_starts, within_window
+from sdpa._core.sequences import Places, key_places, key_span, row_starts, within_window
 
 # A GPU needs larger blocks to hide its launches. With fewer rows, the keys' gradients cost most.
 _SCORES_ON_CPU, _SCORES_ELSEWHERE, _FEWEST_ROWS = 1 << 17, 1 << 23, 8
@@ -43,12 +44,19 @@ class _Block(NamedTuple):
     sequences: slice
     rows: tuple[slice, ...]
     keys: tuple[slice, ...]
+    places: Places | None  # Instead of `keys`, where a table says where they lie.
+
+    def add(self, total: Tensor, role: Role, term: Tensor) -> None:
+        if role in ("key", "value") and self.places is not None:
+            self.places.add(total, term)
+        else:
+            self.part_of(total, role).add_(term)
 
     def part_of(self, tensor: Tensor, role: Role) -> Tensor:
         if role in ("query", OUT, LSE):
             return tensor[self.rows]
         if role in ("key", "value"):
-            return tensor[self.keys]
+            return tensor[self.keys] if self.places is None else self.places.gather(tensor)
         places = {
             "mask": (_ALL, _ALL, self.rows[2], self.keys[2]),
             "alibi_slopes": [self.sequences],
@@ -76,7 +84,7 @@ def derivative_in_blocks(derivative: Derivative) -> list[Tensor]:
             terms = [term for term, is_wanted in zip(terms, wanted, strict=True) if is_wanted]
             for total, role, term in zip(sums, result_roles, terms, strict=True):
                 if term is not None:
-                    block.part_of(total, role).add_(term)
+                    block.add(total, role, term)
         return [result.copy_(total) for result, total in zip(results, sums, strict=True)]
 
 
@@ -142,11 +150,16 @@ def _row_blocks(problem: Problem) -> Iterator[_Block]:
             own,
             (own if starts is None else _ALL, rows),
             (own if problem.cu_seqlens_k is None else _ALL, key_span(problem, index)),
+            partial(key_places, problem, index) if problem.is_indirect() else None,
         )
 
 
 def _blocks_of(
-    problem: Problem, sequences: slice, of_rows: tuple[slice, range], of_keys: tuple[slice, range]
+    problem: Problem,
+    sequences: slice,
+    of_rows: tuple[slice, range],
+    of_keys: tuple[slice, range],
+    look_up: Callable[[range], Places] | None = None,
 ) -> Iterator[_Block]:
     """`of_rows` and `of_keys` are the batch entries, and the places in them, that it covers."""
     (query_batch, rows), (key_batch, keys) = of_rows, of_keys
@@ -158,5 +171,6 @@ def _blocks_of(
         seen, part = within_window(problem, own, len(rows), len(keys))
         own_rows = query_batch, _ALL, slice(rows.start + own.start, rows.start + own.stop)
         own_keys = key_batch, _ALL, slice(keys[seen].start, keys[seen].stop)
-        part = part.with_keys(itemgetter(own_keys))
-        yield _Block(part, (row, seen.start), sequences, own_rows, own_keys)
+        places = None if look_up is None else look_up(keys[seen])
+        part = part.with_keys(itemgetter(own_keys) if places is None else places.gather)
+        yield _Block(part, (row, seen.start), sequences, own_rows, own_keys, places)

@@ -1,7 +1,7 @@
 """Cuts a problem with sequence tensors into dense ones. This reads the tensors on the host."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,22 @@ from torch import Tensor
 from sdpa._core.checks import count_sequences
 from sdpa._core.options import SEQUENCE_TABLES, UNBOUNDED
 from sdpa._core.problem import Problem
+
+
+class Places(NamedTuple):
+    """The batch entry (or page) of some keys, and the slot in it."""
+
+    entries: Tensor
+    slots: Tensor
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """As one batch entry."""
+        return tensor[self.entries, :, self.slots].transpose(0, 1)[None]
+
+    def add(self, total: Tensor, gathered: Tensor) -> None:
+        """Sequences may share a place."""
+        terms = gathered[0].transpose(0, 1)
+        total.transpose(1, 2).index_put_((self.entries, self.slots), terms, accumulate=True)
 
 
 def split_sequences(problem: Problem) -> list[Problem]:
@@ -20,9 +36,8 @@ def split_sequences(problem: Problem) -> list[Problem]:
     def sequence(index: int, rows: Tensor) -> Problem:
         span, slopes = key_span(problem, index), problem.alibi_slopes
         seen, part = within_window(dense, range(rows.shape[2]), rows.shape[2], len(span))
-        entries, slots = _key_places(problem, index, span[seen])
         return replace(
-            part.with_keys(lambda tensor: tensor[entries, :, slots].transpose(0, 1)[None]),
+            part.with_keys(key_places(problem, index, span[seen]).gather),
             query=rows,
             alibi_slopes=slopes if slopes is None or len(slopes) == 1 else slopes[index, None],
             batch_offset=problem.batch_offset + index,
@@ -38,29 +53,6 @@ def split_sequences(problem: Problem) -> list[Problem]:
         return [sequence(index, query[index, None]) for index in indices] or [unowned(query)]
     before, *owned, after = query.tensor_split(starts, 2)
     return [unowned(before), *map(sequence, indices, owned), unowned(after)]
-
-
-def without_indirection(problem: Problem) -> Problem:
-    """With a differentiable copy of each sequence's keys in a batch entry of its own."""
-    starts = row_starts(problem)
-    spans = [key_span(problem, index) for index in range(count_sequences(problem))]
-    lengths, device = [len(span) for span in spans], problem.key.device
-    entries, slots = torch.full((2, len(spans), max(lengths, default=0)), -1, device=device)
-    for index, span in enumerate(spans):
-        rows = problem.query.shape[2] if starts is None else starts[index + 1] - starts[index]
-        seen = within_window(problem, range(rows), rows, len(span))[0]
-        entries[index, seen], slots[index, seen] = _key_places(problem, index, span[seen])
-
-    def gathered(tensor: Tensor) -> Tensor:
-        """Slots that no row sees may hold NaN, which a weight of zero would not remove."""
-        tokens = tensor[entries, :, slots]
-        is_seen = (slots >= 0)[(..., *[None] * (tokens.dim() - 2))]
-        return torch.where(is_seen, tokens, tokens.new_zeros(())).transpose(1, 2)
-
-    tables: dict[str, Any] = {table.name: None for table in SEQUENCE_TABLES}
-    tables["cu_seqlens_q"] = problem.cu_seqlens_q
-    tables["key_ends"] = torch.tensor(lengths, dtype=torch.int32, device=device)
-    return replace(problem.with_keys(gathered), **tables)
 
 
 def within_window(problem: Problem, own: range, rows: int, keys: int) -> tuple[slice, Problem]:
@@ -103,19 +95,19 @@ def key_span(problem: Problem, sequence: int) -> range:
     return range(first + start, first + end)
 
 
-def _key_places(problem: Problem, sequence: int, span: range) -> tuple[Tensor, Tensor]:
-    """The batch entry (or page) and the slot in it of each key in a sequence's `span`."""
+def key_places(problem: Problem, sequence: int, span: range) -> Places:
+    """Of the keys in a sequence's `span`."""
     entries, _, entry_size, _ = problem.key.shape
     table = problem.block_table
     slots = torch.arange(span.start, span.stop, device=problem.key.device)
     if table is not None:
         pages = table[sequence, slots // entry_size]
         _check_indices("block_table", pages, entries)
-        return pages, slots % entry_size
+        return Places(pages, slots % entry_size)
     if problem.cache_index is not None:
         _check_indices("cache_index", problem.cache_index[sequence, None], entries)
-        return problem.cache_index[sequence].expand_as(slots), slots
-    return torch.full_like(slots, sequence if problem.cu_seqlens_k is None else 0), slots
+        return Places(problem.cache_index[sequence].expand_as(slots), slots)
+    return Places(torch.full_like(slots, sequence if problem.cu_seqlens_k is None else 0), slots)
 
 
 def _check_rising(name: str, offsets: list[int], limit: int) -> None:

@@ -21,7 +21,7 @@ def outgrows_backward(problem: Problem) -> bool:
 
 
 def has_tangent(values: Iterable[object]) -> bool:
-    if is_below_autograd():  # Unpacking would fail there.
+    if is_below_autograd() and not may_be_transformed():  # Unpacking would fail there.
         return False
     tensors = [value for value in values if isinstance(value, Tensor)]
     return any(forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors)

@@ -108,8 +108,6 @@ def check_derivative(derivative: Derivative) -> None:
     problem, modes = derivative.problem, derivative.modes
     if not modes or not set(modes) <= {REVERSE, FORWARD}:
         raise RuntimeError(f"modes must be one or more of the letters r and f, got {modes!r}")
-    if problem.is_indirect():
-        raise RuntimeError("attention through cache_index or block_table has no derivative")
     operands, results = roles_of(problem, modes)
     roles = operands[len(problem.variables()) :]
     for name, expected in (("directions", roles), ("wanted", results)):

@@ -51,7 +51,7 @@ class OperatorPair:
 
     def has_kernel(self, problem: Problem, modes: str, wanted: Sequence[bool]) -> bool:
         """For the derivative with these modes and wanted results."""
-        if problem.has_scales():
+        if problem.has_scales() or problem.is_indirect():
             return False
         others = self.others
         if self.others_need_cpu and not (problem.query.is_cpu or problem.query.is_meta):

@@ -112,7 +112,7 @@ def flash_attn_varlen_func(
     """Attention over sequences packed end to end in (total, heads, dim) tensors.
 
     Sequence `s` owns tokens `cu_seqlens[s]` up to `cu_seqlens[s + 1]`; the offsets are int32. With
-    `block_table`, `k` and `v` are (pages, page, heads, dim), which a derivative first copies.
+    `block_table`, `k` and `v` are (pages, page, heads, dim), and derivatives use the formula.
     8-bit `k` and `v` come with `k_scales` and `v_scales`, of their shapes less the last dimension.
 
     Returns `out`, shaped like `q`. With `return_attn_probs` it returns `(out, lse, None)`, where

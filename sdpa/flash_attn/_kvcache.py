@@ -17,6 +17,7 @@ from sdpa._api.flash_layout import (
     unboxed,
 )
 from sdpa._compat.dual_level import may_have_tangents
+from sdpa._compat.modes import may_be_transformed
 from sdpa._core.autocast import without_autocast
 from sdpa._core.options import UNBOUNDED
 from sdpa._core.problem import Problem
@@ -85,7 +86,10 @@ def flash_attn_with_kvcache(
     _check_new_tokens(batch, k, v, rotary_cos, rotary_sin, cache_seqlens)
     if k is not None and may_have_tangents():
         rotated = () if rotary_cos is None else (q, rotary_cos, rotary_sin)
-        if has_tangent((k, v, k_cache, v_cache, *rotated)):
+        # Dynamo drops the tangents of its inputs, and these operators would not notice them later.
+        is_blind = torch.compiler.is_dynamo_compiling() and not may_be_transformed()
+        ask = torch.compiler.disable(has_tangent) if is_blind else has_tangent
+        if ask((k, v, k_cache, v_cache, *rotated)):
             raise RuntimeError(
                 "appending to a cache and its rotary embedding have no tangent: "
                 "use flash_attn_func and apply_rotary_emb"

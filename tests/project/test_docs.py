@@ -126,7 +126,7 @@ USES = {
     ),
     "Paged cache": lambda: cached(block_table=int32([1, 0])),
     "8-bit keys and values": quantized,
-    "Gradients through pages, on a copy": lambda: packed(2, 4, 2, 8, block_table=int32([1], [0])),
+    "Gradients through pages, unfused": lambda: packed(2, 4, 2, 8, block_table=int32([1], [0])),
     "Jagged nested tensors": lambda: nested(torch.jagged),
     "Strided nested tensors": lambda: nested(torch.strided),
 }

@@ -35,7 +35,8 @@ def _fields_set_by(owner):
 
 _block_fields = _remembering(
     _fields_set_by(tl.block_type),
-    lambda element, shape: (element.name, *[getattr(size, "value", size) for size in shape]),
+    # As text, because Triton refuses a size of 16.0, which equals 16.
+    lambda element, shape: (element.name, *[str(getattr(size, "value", size)) for size in shape]),
 )
 _tensor_fields = _remembering(_fields_set_by(tl.tensor), lambda _, type: type.name)
 _broadcast = TritonSemantic.broadcast_impl_value
