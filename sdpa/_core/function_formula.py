@@ -95,8 +95,9 @@ def _on_visible_scores(
 ) -> Tensor:
     """A hidden score repeats a visible one. Its own index may be out of range, or its slope NaN."""
     visible = visible.expand(scores.shape)
-    sees_any, first_keys = visible.max(3)
-    rows = torch.where(sees_any, counts[2], sees_any.max(2, keepdim=True).indices)
+    # In integers: Inductor's C++ for the maximum of booleans does not compile on a partial vector.
+    sees_any, first_keys = visible.int().max(3)
+    rows = torch.where(sees_any == 1, counts[2], sees_any.argmax(2, keepdim=True))
     spare_keys = first_keys.gather(2, rows)[..., None]
     spare_scores = scores.detach().gather(3, first_keys[..., None]).gather(2, rows[..., None])
     keys = torch.where(visible, counts[3], spare_keys)
