@@ -126,13 +126,19 @@ def attend(
                 input_precision=call.precision,
             )
             if ADDS_REMAINDERS:
-                remainders = (weights - weights.to(value_tile.dtype).to(tl.float32)).to(
-                    value_tile.dtype
-                )
-                weighted = tl.dot(remainders, value_tile, weighted, input_precision=call.precision)
+                weighted = add_remainders(call, weights, value_tile, weighted)
     if SUMS_ROUNDED:
         weighted *= tl.where(rounded_sum == 0, 0.0, row_sum / rounded_sum)[:, None]
     return weighted, row_max, row_sum
+
+
+@triton.jit
+def add_remainders(
+    call: Call, weights: tl.tensor, values: tl.tensor, weighted: tl.tensor
+) -> tl.tensor:
+    """Adds the product of the values with what rounding to their dtype takes off the weights."""
+    remainders = (weights - weights.to(values.dtype).to(tl.float32)).to(values.dtype)
+    return tl.dot(remainders, values, weighted, input_precision=call.precision)
 
 
 @triton.jit

@@ -95,7 +95,10 @@ def tangents_of_results(
             describe_tangents(problem, tangents),
         )
         arguments = moves, matrices(out), results, elements(tangent_lse)
-        _in_tiles(tangent, problem, gpu, call, partial(_by_rows, tangent, problem, call, arguments))
+        run = partial(
+            _by_rows, tangent, problem, call, arguments, ADDS_REMAINDERS=_adds_remainders(problem)
+        )
+        _in_tiles(tangent, problem, gpu, call, run)
     return tangent_out, tangent_lse, row_max, row_sum
 
 
@@ -118,6 +121,14 @@ def _new_softmax(problem: Problem) -> tuple[Tensor, Tensor]:
     if problem.cu_seqlens_q is None:
         return row_max, torch.empty_like(row_max)
     return row_max.fill_(-math.inf), torch.zeros_like(row_max)
+
+
+def _mends_rounding(problem: Problem) -> bool:
+    return problem.for_backward and problem.query.dtype != torch.float32
+
+
+def _adds_remainders(problem: Problem) -> bool:
+    return _mends_rounding(problem) and _has_gradients_that_cancel(problem)
 
 
 def _has_gradients_that_cancel(problem: Problem) -> bool:
@@ -209,9 +220,8 @@ def backward(
 
 
 def _prefill(problem: Problem, call: Call, results: Results, config: Config) -> Launch:
-    mends_rounding = problem.for_backward and problem.query.dtype != torch.float32
-    adds_remainders = mends_rounding and _has_gradients_that_cancel(problem)
-    sums_rounded = mends_rounding and not adds_remainders
+    adds_remainders = _adds_remainders(problem)
+    sums_rounded = _mends_rounding(problem) and not adds_remainders
     return _by_rows(
         prefill, problem, call, (results,), config,
         SUMS_ROUNDED=sums_rounded, ADDS_REMAINDERS=adds_remainders,

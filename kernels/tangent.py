@@ -12,7 +12,7 @@ import triton.language as tl
 
 from sdpa._kernels.call import Call, Results, Tangents, View
 from sdpa._kernels.dropout import kept_weights
-from sdpa._kernels.forward import origin, store_rows
+from sdpa._kernels.forward import add_remainders, origin, store_rows
 from sdpa._kernels.keys import load_by_key, load_keys
 from sdpa._kernels.scores import HIDDEN, bias_and_hide, distances, load_mask, scale_and_cap
 from sdpa._kernels.sequences import Sequence, find_sequence
@@ -30,6 +30,7 @@ def tangent(
     results: Results,
     tangent_lse: View,
     tiles: int,
+    ADDS_REMAINDERS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -57,7 +58,7 @@ def tangent(
     if tangents.sinks is not None:
         moved_sum = tl.where(row_sum == 0, 0.0, tl.load(address(tangents.sinks, 0, heads, 0)))
     # The terms are rounded before they multiply the values. The values' mean cancels only if `out`
-    # is multiplied by the sum of the same rounded terms.
+    # is multiplied by the sum of the same rounded terms, unless their remainders are added.
     rounded_sum = moved_sum
     weighted = tl.zeros((ROWS, call.value.tile_width), tl.float32)
 
@@ -101,19 +102,25 @@ def tangent(
             if call.dropout is not None:
                 kept = kept_weights(call.dropout, sequence, place[0], place[1], first_key, KEYS)
                 weights = tl.where(kept, weights, 0.0)
-                rounded = tl.where(kept, terms, 0.0).to(value_tile.dtype)
+                terms = tl.where(kept, terms, 0.0)
+                rounded = terms.to(value_tile.dtype)
             weighted *= rescale[:, None]
             weighted = tl.dot(rounded, value_tile, weighted, input_precision=call.precision)
+            if ADDS_REMAINDERS:
+                weighted = add_remainders(call, terms, value_tile, weighted)
             if tangents.value is not None:
                 moved_values = load_by_key(
                     call, tangents.value, None, sequence, value_head, keys, on_edge
                 )
                 narrow = weights.to(value_tile.dtype)
                 weighted = tl.dot(narrow, moved_values, weighted, input_precision=call.precision)
+                if ADDS_REMAINDERS:
+                    weighted = add_remainders(call, weights, moved_values, weighted)
 
     if call.dropout is not None:
         weighted *= call.dropout.keep_scale
-    weighted -= rounded_sum[:, None] * load_tile(out, batch, head, places, present).to(tl.float32)
+    terms_sum = moved_sum if ADDS_REMAINDERS else rounded_sum
+    weighted -= terms_sum[:, None] * load_tile(out, batch, head, places, present).to(tl.float32)
     normalizer = tl.where(row_sum == 0, 0.0, 1 / row_sum)
     moved_out = weighted * normalizer[:, None]
     store_rows(results, sequence, batch, heads, rows, moved_out, row_max, row_sum)

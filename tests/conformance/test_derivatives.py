@@ -80,8 +80,6 @@ def test_by_one_argument_alone(backend, name, modes):
 @pytest.mark.parametrize("modes", ["rr", "rf"])
 def test_a_second_derivative_by_sinks_that_cancels(backend, modes):
     """To 0.03, where other seeds give up to 10."""
-    if backend.label not in ("cpu-portable", "cpu-avx2", "reference"):
-        pytest.skip("only float32 products are that exact")
     query, key, value, _ = (randn(2, 1, length, 31, dtype=BF16) for length in (257, 7, 7, 257))
     arguments = {"query": query, "key": key, "value": value, "sinks": randn(1) + 1}
     check_derivative(backend, modes, list(arguments), **arguments, causal=True, dropout_p=0.5)
